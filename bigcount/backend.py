@@ -1,0 +1,62 @@
+"""The two array libraries that a block's steps run on: NumPy with SciPy, or CuPy with cuCIM."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bigcount.errors import BigcountError
+
+Device = Literal["cpu", "cuda"]
+
+#: A NumPy or a CuPy array. Both go to and from torch through DLPack, without a copy.
+Array = Any
+
+
+@dataclass(frozen=True)
+class Backend:
+    device: Device
+    xp: Any  #: the module numpy or cupy
+    label: Callable[[Array], tuple[Array, int]]  #: 26-connected components, numbered in C order
+    to_host: Callable[[Array], NDArray[Any]]
+    batch_voxels: int  #: how many voxels a chain of array operations should take at a time
+
+
+@functools.cache
+def get_backend(device: Device) -> Backend:
+    if device == "cpu":
+        from scipy import ndimage
+
+        return Backend(device, np, lambda mask: ndimage.label(mask, np.ones((3, 3, 3))), np.asarray, 2**18)
+
+    import cupy
+    from cucim.skimage import measure
+
+    return Backend(device, cupy, lambda mask: measure.label(mask, return_num=True, connectivity=3), cupy.asnumpy, 2**26)
+
+
+def choose_device(asked: str) -> Device:
+    """Settle ``auto``, and refuse ``cuda`` where it cannot run."""
+    if asked not in ("auto", "cpu", "cuda"):
+        raise BigcountError(f"There is no device {asked!r}; choose auto, cpu or cuda.")
+    if asked == "cpu":
+        return "cpu"
+    obstacle = _cuda_obstacle()
+    if obstacle and asked == "cuda":
+        raise BigcountError(f"CUDA cannot be used because {obstacle}, or pass --device cpu.")
+    return "cpu" if obstacle else "cuda"
+
+
+def _cuda_obstacle() -> str | None:
+    if not all(importlib.util.find_spec(name) for name in ("cupy", "cucim", "dask_cuda")):
+        return "CuPy, cuCIM or dask-cuda is missing; install bigcount's cuda12 or cuda13 extra"
+    import torch
+
+    # Unlike is_available(), this asks NVML and leaves CUDA untouched, as dask-cuda requires.
+    if not torch.cuda.device_count():
+        return "torch sees no GPU; check the NVIDIA driver and that torch is a CUDA build"
+    return None

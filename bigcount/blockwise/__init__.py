@@ -1,0 +1,1 @@
+"""Cut work into blocks and run it on dask. Nothing here knows of nuclei."""

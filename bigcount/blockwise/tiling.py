@@ -1,0 +1,66 @@
+"""Tiles and blocks.
+
+::
+
+    ┌────┬────┰────┬────┰──┐      A tile is what a network sees at once. All tiles have one shape,
+    │    │    ┃    │    ┃  │      which follows from the volume alone, so results cannot depend on blocks.
+    ├────┼────╂────┼────╂──┤
+    │    │    ┃    │    ┃  │      A block (heavy lines) is one task: a whole number of tiles.
+    ┝━━━━┿━━━━╋━━━━┿━━━━╋━━┥      Both are cut off at the volume's far faces.
+    └────┴────┸────┴────┸──┘
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from bigcount.geometry import Box, Lengths, Shape, as_shape
+
+#: No block is larger, whatever is asked. It keeps 32-bit labels and indices safe.
+MAX_BLOCK_VOXELS = 512**3
+_USUAL_BLOCK_VOXELS = 256**3
+_TILE_SIDE = 128
+
+
+@dataclass(frozen=True)
+class Tiling:
+    shape: Shape
+    tile: Shape
+    block: Shape
+
+    def blocks(self) -> Iterator[Box]:
+        return Box.of(self.shape).split(self.block)
+
+    @property
+    def block_count(self) -> int:
+        return math.prod(-(-size // side) for size, side in zip(self.shape, self.block, strict=True))
+
+
+def choose_tile(shape: Shape, step: Lengths, stride: int) -> Shape:
+    """Return the tile that covers ``shape`` most evenly, where one voxel is made from ``step`` input voxels."""
+    # Large tiles waste less on halos. Small ones let a small volume use several cores, and limit
+    # what one task reads when nuclei are large.
+    side = _TILE_SIDE if math.prod(shape) > 4 * _TILE_SIDE**3 else _TILE_SIDE // 2
+    longest = np.clip(4 * _TILE_SIDE / np.array(step) // stride * stride, _TILE_SIDE // 4, side)
+    return as_shape(np.ceil(shape / np.ceil(shape / longest) / stride) * stride)
+
+
+def plan_tiling(shape: Shape, tile: Shape, step: Lengths, asked: Shape | None, slots: int) -> Tiling:
+    """Group tiles into blocks: of about ``asked`` input voxels, or of a size that keeps ``slots`` threads busy."""
+    tiles = np.ceil(np.divide(shape, tile))
+    if asked:
+        group = np.clip(np.rint(np.array(asked, float) / step / tile), 1, tiles)
+        while (group * tile).prod() > MAX_BLOCK_VOXELS:
+            group[group.argmax()] = np.ceil(group.max() / 2)
+    else:
+        group = np.ones(3)
+        for axis in (2, 1, 0) * 3:
+            larger = np.minimum(np.where(np.arange(3) == axis, 2 * group, group), tiles)
+            fits = (larger * tile).prod() * max(math.prod(step) / 4, 1) <= _USUAL_BLOCK_VOXELS
+            if fits and np.ceil(tiles / larger).prod() >= 4 * slots:
+                group = larger
+    return Tiling(shape, tile, as_shape(group * tile))

@@ -1,0 +1,62 @@
+"""Threshold a block's distance map, and reduce its connected components to a few integers each."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bigcount.backend import Array, Backend
+from bigcount.geometry import Box, Shape
+
+
+@dataclass(frozen=True)
+class Cores:
+    """Cores, or the parts of them in one block. Integers add up exactly, however a core was cut."""
+
+    sums: NDArray[np.int64]  #: (n, 5): voxels, weight, and weight times z, y and x on the model's grid
+    peaks: NDArray[np.uint8]  #: (n,): the highest distance
+
+
+NO_CORES = Cores(np.empty((0, 5), np.int64), np.empty(0, np.uint8))
+
+
+@dataclass(frozen=True)
+class BlockCores:
+    cores: Cores
+    seam_voxels: NDArray[np.int64]  #: (m,): ``voxel_keys`` of the core voxels that border on another block
+    seam_cores: NDArray[np.int32]  #: (m,): the row of ``cores`` that each belongs to
+
+
+def voxel_keys(z: Array, y: Array, x: Array, shape: Shape) -> Array:
+    """Number voxels in C order, with a gap after each row and plane so that no neighbour wraps around."""
+    return (z * (shape[1] + 1) + y) * (shape[2] + 1) + x
+
+
+def find_cores(backend: Backend, distance: Array, level: int, block: Box, shape: Shape) -> BlockCores:
+    """Find the 26-connected components above ``level`` in the ``block`` of a volume of ``shape``."""
+    xp = backend.xp
+    mask = distance > level
+    labels, count = backend.label(mask)
+    flat = xp.flatnonzero(mask)
+    if not flat.size:
+        return BlockCores(NO_CORES, np.empty(0, np.int64), np.empty(0, np.int32))
+    core = labels.ravel()[flat].astype(np.int32) - 1
+    height = distance.ravel()[flat].astype(np.int32)
+    position = [axis + start for axis, start in zip(xp.unravel_index(flat, block.shape), block.start, strict=True)]
+
+    # Weights rise from the threshold, so a voxel that barely passes it barely moves the centre.
+    # Their sums stay far below 2⁵³, so bincount's floats are exact in any order.
+    weight = (height - level).astype(np.float64)
+    sums = [xp.bincount(core, weights=w) for w in (xp.ones_like(weight), weight, *(weight * p for p in position))]
+    peaks = xp.zeros(int(count), np.int32)
+    xp.maximum.at(peaks, core, height)
+
+    on_seam = xp.zeros(len(flat), bool)
+    for along, (start, stop), size in zip(position, block.spans, shape, strict=True):
+        on_seam |= ((along == start) & (start > 0)) | ((along == stop - 1) & (stop < size))
+    z, y, x = (along[on_seam] for along in position)
+    return BlockCores(
+        Cores(backend.to_host(xp.stack(sums, axis=1)).astype(np.int64), backend.to_host(peaks).astype(np.uint8)),
+        backend.to_host(voxel_keys(z, y, x, shape)),
+        backend.to_host(core[on_seam]),
+    )

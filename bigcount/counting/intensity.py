@@ -1,0 +1,19 @@
+"""One intensity scale for the whole volume."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Intensity:
+    """The input values that the model sees as 0 and as 1."""
+
+    background: float
+    nucleus: float
+
+    def apply(self, image: torch.Tensor) -> torch.Tensor:
+        """Scale an image in place. The logarithm lets dim and bright nuclei share one model."""
+        image.sub_(self.background).mul_(5 / (self.nucleus - self.background))
+        return image.clamp_(0, 150).add_(1).log_().mul_(1 / math.log(6))

@@ -1,0 +1,49 @@
+"""Run the generator over a block, tile by tile."""
+
+import functools
+
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from bigcount.backend import Array, Backend
+from bigcount.blockwise.run import Reader
+from bigcount.counting.intensity import Intensity
+from bigcount.counting.scale import Scale, read_resampled
+from bigcount.geometry import Box, Shape
+from bigcount.networks.generator import Generator
+from bigcount.networks.weights import Model
+
+
+def seen_from(block: Box, model: Model, scale: Scale) -> Box:
+    """Return the voxels of the model's grid that can affect a block."""
+    return block.grow(model.generator.halo).intersect(Box.of(scale.model_shape))
+
+
+def predict(
+    backend: Backend, read: Reader, block: Box, *, model: Model, scale: Scale, intensity: Intensity, tile: Shape
+) -> Array:
+    """Return a block's distance map as uint8, on the backend's device. Beyond the volume the model sees 0."""
+    # Workers run side by side, and a convolution's last bits may depend on its thread count.
+    torch.set_num_threads(1)
+    seen = seen_from(block, model, scale)
+    image = intensity.apply(from_dlpack(read_resampled(backend, read, scale, seen)))
+    generator = _generator_on(model, image.device)
+    distance = image.new_zeros(block.shape, dtype=torch.uint8)
+    for whole in block.snap(tile).split(tile):
+        with_halo, kept = whole.grow(generator.halo), whole.intersect(block)
+        known = with_halo.intersect(seen)
+        if image[known.within(seen)].amax() > 0:
+            voxels = image.new_zeros(with_halo.shape)
+            voxels[known.within(with_halo)] = image[known.within(seen)]
+            levels = generator(voxels[None])[0].sigmoid_().mul_(255).round_()
+            distance[kept.within(block)] = levels[kept.within(whole)]
+    return backend.xp.from_dlpack(distance)
+
+
+@functools.lru_cache(maxsize=2)
+def _generator_on(model: Model, device: torch.device) -> Generator:
+    if device.type == "cuda":
+        # Left to choose by timing, cuDNN may pick another algorithm in each worker.
+        torch.backends.cudnn.benchmark = False
+        torch.backends.cudnn.deterministic = True
+    return model.generator.for_tiles().to(device)

@@ -1,0 +1,122 @@
+"""What one window says of background, noise and nuclei, and the intensity scale that many windows give."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from bigcount.counting.intensity import Intensity
+from bigcount.geometry import Lengths
+
+_BINS_ACROSS = 4.5  # a window is binned until a nucleus is about this wide
+_SIGNIFICANT = 20  # the least contrast of a blob, in σ of the noise averaged over one nucleus
+_NOISE_FLOOR = 80  # the least height of the scale, in the same unit
+
+
+@dataclass(frozen=True)
+class Reading:
+    voxels: int
+    dark: float  #: the level of the darkest places
+    noise: float  #: σ of the noise, averaged over one nucleus
+    heights: NDArray[np.float64]  #: the level at the top of each blob of about a nucleus's size
+    contrasts: NDArray[np.float64]  #: by how much each stands above its surroundings
+
+
+@dataclass(frozen=True)
+class Window:
+    """Two readings, because only the whole sample can tell what zeros mean.
+
+    They are background where a camera or a script clipped it, and missing data in the margins left by
+    stitching or masking. Only in the second case do the other voxels fill areas much wider than a nucleus.
+    """
+
+    with_zeros: Reading
+    without_zeros: Reading
+    in_wide_areas: int  #: voxels
+
+
+def examine(voxels: NDArray[Any], diameter: Lengths) -> Window | None:
+    """Read a window, or return None if it is all one value."""
+    usable = abs(voxels) < np.float64(1e37) if voxels.dtype.kind == "f" else np.ones(voxels.shape, bool)
+    if not usable.any() or (values := voxels[usable]).min() == values.max():
+        return None
+    nonzero = voxels != 0
+    with_zeros = _read(voxels, usable, diameter)
+    if nonzero.all():
+        return Window(with_zeros, with_zeros, with_zeros.voxels)
+    area = [1, *(min(max(round(2.5 * d), 8), size) for d, size in zip(diameter[1:], voxels.shape[1:], strict=True))]
+    wide = int((_bin(nonzero, area) == math.prod(area)).sum()) * math.prod(area)
+    return Window(with_zeros, _read(voxels, usable & nonzero, diameter), wide)
+
+
+def blob_count(windows: list[Window]) -> int:
+    return sum(len(reading.heights) for reading in _readings(windows))
+
+
+def estimate_intensity(windows: list[Window]) -> Intensity | None:
+    if not blob_count(windows):
+        return None
+    readings = [reading for reading in _readings(windows) if reading.voxels]
+    voxels = [reading.voxels for reading in readings]
+    background = _quantile([reading.dark for reading in readings], 0.2, voxels)
+    noise = _quantile([reading.noise for reading in readings], 0.75, voxels)
+    # Weighting by contrast lets neither many faint bumps nor a few bright grains set the scale.
+    heights = np.concatenate([reading.heights for reading in readings])
+    contrasts = np.concatenate([reading.contrasts for reading in readings])
+    height = max(_quantile(heights, 0.5, contrasts) - background, _quantile(contrasts, 0.5, contrasts))
+    return Intensity(background, background + max(height, _NOISE_FLOOR * noise))
+
+
+def _readings(windows: list[Window]) -> list[Reading]:
+    wide = sum(window.in_wide_areas for window in windows)
+    zeros_are_missing = wide > 0.1 * sum(window.without_zeros.voxels for window in windows)
+    return [window.without_zeros if zeros_are_missing else window.with_zeros for window in windows]
+
+
+def _read(voxels: NDArray[Any], usable: NDArray[np.bool_], diameter: Lengths) -> Reading:
+    bins = [min(max(round(d / _BINS_ACROSS), 1), size) for d, size in zip(diameter, voxels.shape, strict=True)]
+    across = np.divide(diameter, bins)
+    counts, sums = _bin(usable, bins), _bin(np.where(usable, voxels, 0), bins)
+    present = counts > math.prod(bins) / 2
+    if not present.any():
+        return Reading(0, 0, 0, np.empty(0), np.empty(0))
+
+    def smooth(sigma: float) -> NDArray[np.float64]:
+        total, weight = (
+            ndimage.gaussian_filter(a, sigma * across, mode="constant", truncate=3) for a in (sums, counts)
+        )
+        return np.asarray(total / np.maximum(weight, 1e-12))
+
+    noise = _white_noise(np.where(present, sums / np.maximum(counts, 1), np.nan)) / math.sqrt(0.52 * across.prod())
+    level = smooth(0.18)
+    contrast = np.where(present, level - smooth(0.5), 0)
+    # The second term is the resolution of float32, in which the model sees the image.
+    least = _SIGNIFICANT * noise + 1e-6 * abs(level)
+    blobs = (contrast == ndimage.maximum_filter(contrast, 3)) & (contrast > least)
+    return Reading(int(counts.sum()), float(np.quantile(level[present], 0.05)), noise, level[blobs], contrast[blobs])
+
+
+def _white_noise(image: NDArray[np.float64]) -> float:
+    """Estimate σ from second differences along all axes at once, in which nuclei leave almost no trace."""
+    for axis, size in enumerate(image.shape):
+        if size > 2:
+            image = np.diff(image, 2, axis) / math.sqrt(6)
+    squares = image[np.isfinite(image)] ** 2
+    # A mean, because the median of sparse photon counts is 0; capped, because of hot pixels.
+    return math.sqrt(np.minimum(squares, np.quantile(squares, 0.98)).mean()) if squares.size else 0.0
+
+
+def _bin(voxels: NDArray[Any], bins: list[int]) -> NDArray[np.float64]:
+    """Sum whole bins."""
+    for axis, width in enumerate(bins):
+        whole = voxels.shape[axis] // width * width
+        parts = [voxels[(slice(None),) * axis + (slice(first, whole, width),)] for first in range(width)]
+        voxels = sum(parts[1:], parts[0].astype(np.float64, order="C"))
+    return voxels
+
+
+def _quantile(values: Any, share: float, weights: Any) -> float:
+    return float(np.quantile(values, share, weights=weights, method="inverted_cdf"))

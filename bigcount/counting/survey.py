@@ -1,0 +1,82 @@
+"""Find a volume's intensity scale from a sample of windows.
+
+The windows and their order follow from the volume's shape and the nucleus size alone, never from chunks or
+blocks. The sample grows only while it has met too few nuclei.
+"""
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from distributed import Client
+
+from bigcount.blockwise.run import Reader, count_slots, map_pieces
+from bigcount.counting.intensity import Intensity
+from bigcount.counting.readings import Window, blob_count, estimate_intensity, examine
+from bigcount.geometry import Box, Lengths, Shape, as_shape
+from bigcount.io.volume import Volume
+
+_FIRST_ROUND, _LARGEST_ROUND = 32, 4096  # windows
+_ENOUGH_BLOBS = 200
+_ENOUGH_WINDOWS = 1024  # for a sample that has met any blob at all
+_TASK_VOXELS = 2**24
+
+
+def survey(client: Client, volume: Volume, diameter: Lengths, advance: Callable[[int], object]) -> Intensity | None:
+    """Return the intensity scale, or None if nothing in the whole volume stands out from its noise."""
+    work = functools.partial(_examine_all, diameter)
+    sample: dict[Box, Window] = {}
+    seen = 0
+    for boxes in _rounds(volume.shape, diameter):
+        for _, windows in map_pieces(client, volume, work, _tasks(boxes, volume.chunks, count_slots(client))):
+            sample |= {box: window for box, window in windows.items() if window}
+            advance(len(windows))
+        seen += len(boxes)
+        blobs = blob_count(list(sample.values()))
+        if blobs >= (1 if seen >= _ENOUGH_WINDOWS else _ENOUGH_BLOBS):
+            break
+        if not blobs and len(sample) > _LARGEST_ROUND:
+            sample.clear()
+    return estimate_intensity([sample[box] for box in sorted(sample)])
+
+
+def _rounds(shape: Shape, diameter: Lengths) -> Iterator[list[Box]]:
+    """Yield ever more windows, until they cover the volume."""
+    # Sides are powers of two, so that a window mostly lies within one chunk.
+    sides = np.array([2 ** math.ceil(math.log2(max(4 * across, 32))) for across in diameter])
+    grid = np.maximum(np.rint(np.divide(shape, sides)), 1).astype(int)
+    # RandomState, unlike Generator, gives the same order in every NumPy release.
+    order = np.random.RandomState(0).permutation(grid.prod())
+    done = 0
+    while done < len(order):
+        size = min(max(done, _FIRST_ROUND), _LARGEST_ROUND)
+        cells = np.column_stack(np.unravel_index(order[done : done + size], tuple(grid)))
+        stops = np.where(cells == grid - 1, shape, (cells + 1) * sides)
+        yield [Box(as_shape(start), as_shape(stop)) for start, stop in zip(cells * sides, stops, strict=True)]
+        done += size
+
+
+Reads = dict[Box, list[Box]]  # a box to read, and the windows in it
+
+
+def _tasks(boxes: list[Box], chunks: Shape, slots: int) -> Iterator[tuple[Reads, list[Box]]]:
+    """Share windows among tasks. Those in the same chunks are read together, and so decoded once."""
+    groups = defaultdict(list)
+    for box in boxes:
+        groups[box.snap(chunks), box.snap((256, 512, 512))].append(box)
+    reads = ((functools.reduce(Box.hull, group), group) for group in groups.values())
+    voxels = max(functools.reduce(Box.hull, group).size for group in groups.values())
+    per_task = max(min(len(groups) // (2 * slots), _TASK_VOXELS // voxels), 1)
+    while task := dict(itertools.islice(reads, per_task)):
+        yield task, list(task)
+
+
+def _examine_all(diameter: Lengths, reads: Reads, read: Reader) -> dict[Box, Window | None]:
+    windows: dict[Box, Window | None] = {}
+    for hull, boxes in reads.items():
+        voxels = read(hull)
+        windows |= {box: examine(voxels[box.within(hull)], diameter) for box in boxes}
+    return windows

@@ -1,0 +1,81 @@
+"""A small vocabulary for space. Axes are z, y, x, and boxes are half-open."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+Shape = tuple[int, int, int]
+Lengths = tuple[float, float, float]
+
+
+def as_shape(values: Iterable[float]) -> Shape:
+    z, y, x = values
+    return int(z), int(y), int(x)
+
+
+def as_lengths(values: Iterable[float]) -> Lengths:
+    z, y, x = values
+    return float(z), float(y), float(x)
+
+
+def show(values: Iterable[float]) -> str:
+    """Write a shape or lengths for people, such as ``30 × 0.25 × 0.25``."""
+    return " × ".join(str(value) if isinstance(value, int) else f"{value:.4g}" for value in values)
+
+
+@dataclass(frozen=True, order=True)
+class Box:
+    """The voxels from ``start`` up to, but without, ``stop``. Boxes sort by their first voxel."""
+
+    start: Shape
+    stop: Shape
+
+    @classmethod
+    def of(cls, shape: Iterable[int]) -> Box:
+        return cls((0, 0, 0), as_shape(shape))
+
+    @property
+    def shape(self) -> Shape:
+        return as_shape(max(b - a, 0) for a, b in self.spans)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        return list(zip(self.start, self.stop, strict=True))
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(a, b) for a, b in self.spans)
+
+    def grow(self, margin: int) -> Box:
+        return Box(as_shape(a - margin for a in self.start), as_shape(b + margin for b in self.stop))
+
+    def intersect(self, other: Box) -> Box:
+        return Box(as_shape(map(max, self.start, other.start)), as_shape(map(min, self.stop, other.stop)))
+
+    def hull(self, other: Box) -> Box:
+        return Box(as_shape(map(min, self.start, other.start)), as_shape(map(max, self.stop, other.stop)))
+
+    def within(self, outer: Box) -> tuple[slice, ...]:
+        """Return the slices that pick this box from an array that holds ``outer``."""
+        return tuple(slice(a - o, b - o) for (a, b), o in zip(self.spans, outer.start, strict=True))
+
+    def snap(self, cell: Shape) -> Box:
+        """Grow to whole cells of a grid that starts at the origin."""
+        return Box(
+            as_shape(a // c * c for a, c in zip(self.start, cell, strict=True)),
+            as_shape(-(-b // c) * c for b, c in zip(self.stop, cell, strict=True)),
+        )
+
+    def split(self, cell: Shape) -> Iterator[Box]:
+        """Cut along a grid that starts at the origin, and yield the pieces in C order."""
+        starts = (range(a, b, c) for (a, b), c in zip(self.snap(cell).spans, cell, strict=True))
+        for start in itertools.product(*starts):
+            stop = (a + c for a, c in zip(start, cell, strict=True))
+            yield Box(as_shape(start), as_shape(stop)).intersect(self)

@@ -1,0 +1,29 @@
+"""Files that appear whole or not at all."""
+
+import contextlib
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from bigcount.errors import BigcountError
+
+
+def require_writable(path: Path) -> None:
+    """Refuse a path that could not be made, without leaving anything behind."""
+    try:
+        folder = next(parent for parent in path.absolute().parents if parent.exists() or parent.is_symlink())
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise BigcountError(f"Cannot write {path} ({error.strerror}); choose another place with -o.") from error
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a hidden name to write to, which takes the place of ``path`` if the writing succeeds."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

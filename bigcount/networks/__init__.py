@@ -1,0 +1,1 @@
+"""The networks of the counting GAN, and their weight files."""

@@ -1,0 +1,95 @@
+"""The counting generator: an image in, the logits of its distance map out."""
+
+from __future__ import annotations
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+
+class Generator(nn.Module):
+    """A two-level U-Net in which nothing runs at full resolution.
+
+    ::
+
+        1/1  image                                                logits
+        1/2    fold, 2³, 3³ ───────────── skip ────────────(+) 3³, 1³, unfold
+        1/4              2³ stride 2, 3³ × depth, 1³, unfold ┘
+
+    Folding moves each 2³ cell of voxels into channels. Convolutions with one channel are slow on a CPU,
+    and so are transposed ones; this way there are none.
+
+    Parameters
+    ----------
+    fine, coarse
+        Channels at half and at quarter resolution.
+    depth
+        Number of 3³ convolutions at quarter resolution.
+    """
+
+    #: The sides of an output are multiples of this.
+    stride = 4
+
+    def __init__(self, *, fine: int, coarse: int, depth: int) -> None:
+        super().__init__()
+        self.halo = 5 + 4 * depth
+        self.padded = True
+        self.encode = nn.Sequential(_unit(8, fine, 2), _unit(fine, fine, 3))
+        self.middle = nn.Sequential(_unit(fine, coarse, 2, stride=2), *(_unit(coarse, coarse, 3) for _ in range(depth)))
+        self.up = nn.Linear(coarse, 8 * fine)
+        self.decode = _unit(fine, fine, 3)
+        self.head = nn.Linear(fine, 8)
+        nn.init.constant_(self.head.bias, -2.5)  # most voxels are background
+
+    def forward(self, image: Tensor) -> Tensor:
+        """Map (n, z, y, x) to the same shape or, once ``for_tiles``, to that shape less the halo."""
+        if self.padded:
+            image = functional.pad(image, [1] * 6)
+        skip = self.encode(_fold(image).movedim(-1, 1))
+        coarse = self.up(self.middle(skip).movedim(1, -1))
+        trim = (skip.shape[-1] - 2 * coarse.shape[-2]) // 2
+        skip = skip.movedim(1, -1)[:, *[slice(trim, -trim or None)] * 3]
+        fine = self.decode(_unfold(coarse).add_(skip).movedim(-1, 1))
+        return _unfold(self.head(fine.movedim(1, -1)))[..., 0]
+
+    def for_tiles(self) -> Generator:
+        """Return a copy for inference, with batch normalisation folded in and no padding.
+
+        Each layer then computes only what the next one needs, which saves about half of the halo's cost,
+        and no output voxel can depend on anything outside its tile.
+        """
+        network = copy.deepcopy(self).eval()
+        network.padded = False
+        for unit in (*network.encode, *network.middle, network.decode):
+            assert isinstance(unit, nn.Sequential)
+            convolution, normalisation, _ = unit
+            assert isinstance(convolution, nn.Conv3d)
+            assert isinstance(normalisation, nn.BatchNorm3d)
+            convolution.padding = (0, 0, 0)
+            unit[0], unit[1] = fuse_conv_bn_eval(convolution, normalisation), nn.Identity()
+        return channels_last(network.requires_grad_(False))
+
+
+def channels_last(network: Generator) -> Generator:
+    return network.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload, no-any-return]
+
+
+def _unit(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
+    convolution = nn.Conv3d(inputs, outputs, kernel, stride, padding=(kernel - 1) // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm3d(outputs), nn.ReLU(inplace=True))
+
+
+def _fold(image: Tensor) -> Tensor:
+    """(n, 2z, 2y, 2x) to (n, z, y, x, 8)."""
+    n, z, y, x = image.shape
+    cells = image.reshape(n, z // 2, 2, y // 2, 2, x // 2, 2).permute(0, 1, 3, 5, 2, 4, 6)
+    return cells.reshape(n, z // 2, y // 2, x // 2, 8)
+
+
+def _unfold(cells: Tensor) -> Tensor:
+    """(n, z, y, x, 8c) to (n, 2z, 2y, 2x, c)."""
+    n, z, y, x, _ = cells.shape
+    return cells.reshape(n, z, y, x, 2, 2, -1).permute(0, 1, 4, 2, 5, 3, 6).reshape(n, 2 * z, 2 * y, 2 * x, -1)

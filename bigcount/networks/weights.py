@@ -1,0 +1,94 @@
+"""Weight files: safetensors that carry every setting needed to use them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from bigcount.errors import BigcountError
+from bigcount.io.atomic import replacing
+from bigcount.networks.generator import Generator
+
+SHIPPED = Path(__file__).with_name("counter.safetensors")
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A generator's size, and how to read its distance map."""
+
+    fine: int = 16
+    coarse: int = 40
+    depth: int = 3
+    diameter: float = 9.0  #: the nucleus size that it was trained on, in voxels
+    threshold: float = 0.55  #: cores are the voxels above this
+    min_core: int = 4  #: the fewest voxels in a core
+
+    def __post_init__(self) -> None:
+        sizes = 1 <= self.fine <= 1024 and 1 <= self.coarse <= 1024 and 1 <= self.depth <= 16
+        if not (sizes and 2 <= self.diameter <= 64 and 0 < self.threshold < 1 and self.min_core >= 1):
+            raise ValueError("settings out of range")
+
+    def build(self) -> Generator:
+        return Generator(fine=self.fine, coarse=self.coarse, depth=self.depth)
+
+
+@dataclass(frozen=True)
+class Model:
+    generator: Generator = field(compare=False)
+    settings: Settings
+    sha256: str
+
+
+def write_tensors(path: Path, kind: str, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
+    metadata = {"bigcount": json.dumps({"kind": kind, "format_version": FORMAT_VERSION, **header})}
+    with replacing(path) as partial:
+        partial.write_bytes(safetensors.torch.save({k: v.contiguous() for k, v in tensors.items()}, metadata))
+
+
+def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return what ``write_tensors`` was given."""
+    if not path.is_file():
+        raise BigcountError(f"There is no file {path}; check the path of the {kind}.")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})["bigcount"])
+            found, version = header["kind"], int(header["format_version"])
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        raise _not_usable(path, kind) from error
+    if found != kind:
+        raise _not_usable(path, kind)
+    if version > FORMAT_VERSION:
+        raise BigcountError(f"{path} was written by a newer bigcount; upgrade bigcount to use it.")
+    return tensors, header
+
+
+def save_model(path: Path, generator: Generator, settings: Settings, recipe: dict[str, Any]) -> None:
+    write_tensors(path, "model", generator.state_dict(), {"settings": asdict(settings), "recipe": recipe})
+
+
+def load_model(path: Path = SHIPPED) -> Model:
+    tensors, header = read_tensors(path, "model")
+    try:
+        settings = Settings(**header["settings"])
+        generator = settings.build()
+        generator.load_state_dict(tensors)
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise _not_usable(path, "model") from error
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise _not_usable(path, "model")
+    return Model(generator.eval(), settings, hashlib.sha256(path.read_bytes()).hexdigest())
+
+
+def _not_usable(path: Path, kind: str) -> BigcountError:
+    return BigcountError(
+        f"{path} is damaged or is not a bigcount {kind}; use a whole file from `bigcount train counter`."
+    )

@@ -1,0 +1,1 @@
+"""The simulator: nuclei with exact truth, as a microscope would see them."""

@@ -1,0 +1,84 @@
+"""What a microscope makes of the dye: blur, haze, uneven light, coarse sampling and noise."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from bigcount.geometry import Lengths, as_shape
+from bigcount.synthetic.fields import Field, blur, log_uniform, smooth_noise, sometimes
+
+
+@dataclass(frozen=True)
+class Optics:
+    """A microscope. Lengths are in nucleus diameters; the defaults are a good confocal."""
+
+    blur_xy: float = 0.06  #: σ of the point spread in the plane
+    blur_z: float = 0.11  #: σ of the point spread along the axis
+    defocus: float = 0.1  #: weight of the cones of light above and below a nucleus
+    cone_length: float = 0.7  #: their σ along the axis
+    cone_slope: float = 0.3  #: how fast they widen
+    aberration: float = 0.0  #: how much more light goes to one side, from -1 to 1
+    haze: float = 0.1  #: weight of scattered light
+    haze_width: float = 0.6  #: its σ
+    unevenness: float = 0.1  #: log-normal σ of the illumination
+    fading: float = 0.0  #: log of the light lost from the first plane to the last
+    step: Lengths = (1, 1, 1)  #: simulated voxels in one voxel of the microscope
+    read_noise: float = 0.04  #: σ everywhere
+    shot_noise: float = 0.06  #: σ at brightness 1
+    saturation: float = np.inf  #: the highest brightness recorded
+
+    @classmethod
+    def random(cls, rng: np.random.Generator, diameter: float) -> Optics:
+        across = rng.uniform(3.5, diameter) if rng.random() < 0.15 else diameter
+        planes = log_uniform(rng, 1.8, across) if rng.random() < 0.55 else across
+        step = (diameter / planes, diameter / across, diameter / across)
+        if rng.random() < 0.04:
+            noise = sometimes(rng, 0.5, 0.01, 0.1)
+            return cls(0, 0, defocus=0, haze=0, unevenness=0, step=step, read_noise=noise, shot_noise=0)
+        # A nucleus of few voxels stays visible only with less noise in each.
+        noise = log_uniform(rng, 0.01, 0.45) / float(np.prod(step)) ** 0.4
+        shot_share = rng.random()
+        return cls(
+            blur_xy=log_uniform(rng, 0.03, 0.12),
+            # Planes are set far apart where the optical section is thick.
+            blur_z=max(log_uniform(rng, 0.05, 0.3), rng.uniform(0, 0.8) / planes),
+            defocus=sometimes(rng, 0.75, 0.2, 4),
+            cone_length=log_uniform(rng, 0.45, 1.3),
+            cone_slope=log_uniform(rng, 0.05, 0.5),
+            aberration=rng.triangular(-1, 0, 1),
+            haze=sometimes(rng, 0.6, 0.08, 2),
+            haze_width=log_uniform(rng, 0.25, 1.5),
+            unevenness=rng.uniform(0, 0.4),
+            fading=sometimes(rng, 0.35, 0.3, 1.8) * rng.choice([-1, 1]),
+            step=step,
+            read_noise=noise * (1 - shot_share) ** 0.5,
+            shot_noise=noise * shot_share**0.5,
+            saturation=sometimes(rng, 0.12, 0.8, 2.5) or np.inf,
+        )
+
+
+def photograph(rng: np.random.Generator, dye: Field, diameter: float, optics: Optics) -> Field:
+    """Return the image at the microscope's own sampling, which is where its noise arises."""
+    shape = as_shape(dye.shape)
+    samples = as_shape(max(round(size / step), 1) for size, step in zip(shape, optics.step, strict=True))
+    light = optics.unevenness * smooth_noise(rng, shape, 2 * diameter)
+    light += np.linspace(optics.fading, -optics.fading, shape[0], dtype=np.float32)[:, None, None] / 2
+    lit = dye * np.exp(light)
+
+    # The point spread is a sum of Gaussians: weight, σ in z, σ in the plane, and shift in z.
+    lobes = [(1.0, optics.blur_z, optics.blur_xy, 0.0), (optics.haze, optics.haze_width, optics.haze_width, 0.0)]
+    for length in (0.6 * optics.cone_length, 1.4 * optics.cone_length):
+        width = math.hypot(optics.blur_xy, optics.cone_slope * length)
+        lobes.append((optics.defocus / 2, length, width, 0.4 * optics.aberration * length))
+    image, at_centre = np.zeros(samples, np.float32), 0.0
+    for weight, along, across, shift in lobes:
+        if weight:
+            image += weight * blur(lit, diameter * np.array([along, across, across]), samples, diameter * shift)
+            at_centre += weight / math.hypot(1, 3 * along) / (1 + (3 * across) ** 2)
+    image /= at_centre  # about what an isolated nucleus keeps of its brightness
+    spread = np.sqrt(optics.read_noise**2 + optics.shot_noise**2 * image)
+    image += spread * rng.standard_normal(samples, dtype=np.float32)
+    return np.minimum(image, optics.saturation, out=image)

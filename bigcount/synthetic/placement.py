@@ -1,0 +1,112 @@
+"""Where nuclei lie, how large they are and which way they point."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.spatial import cKDTree
+from scipy.spatial.transform import Rotation
+
+from bigcount.geometry import Shape
+from bigcount.synthetic.fields import log_uniform, smooth_noise, sometimes
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How nuclei fill a volume. The defaults are dense tissue."""
+
+    fill: float = 0.3  #: share of the tissue's volume that is nuclei
+    separation: float = 1.0  #: least distance between centres, in summed radii
+    tissue: float = 1.0  #: share of the volume that is tissue
+    size: float = 1.0  #: median size, relative to the stated diameter
+    size_spread: float = 0.08  #: log-normal σ of size between nuclei
+    elongation: float = 0.1  #: log-normal σ between a nucleus's axes
+    flattening: float = 1.0  #: extent in z, relative to the stated diameter
+    aligned: bool = False  #: whether neighbours point the same way, as in an epithelium
+    rows: bool = False  #: whether nuclei stand on a lattice
+
+    @classmethod
+    def random(cls, rng: np.random.Generator) -> Packing:
+        crowded = rng.random() < 0.6
+        return cls(
+            fill=rng.uniform(0.2, 0.75) if crowded else sometimes(rng, 0.93, 0.01, 0.25),
+            separation=rng.uniform(0.8, 1.1) if crowded else rng.uniform(0.9, 1.35),
+            tissue=rng.uniform(0.15, 0.85) if rng.random() < 0.6 else 1.0,
+            size=math.exp(rng.triangular(-0.32, 0, 0.3)),
+            size_spread=rng.uniform(0.02, 0.2),
+            elongation=log_uniform(rng, 0.04, 0.36),
+            flattening=math.exp(rng.triangular(-0.3, 0, 0.3)),
+            aligned=rng.random() < 0.25,
+            rows=rng.random() < 0.12,
+        )
+
+
+@dataclass(frozen=True)
+class Ellipsoids:
+    """Nucleus ``i`` is the set of points ``p`` with ``|frames[i] @ (p - centres[i])| <= 1``."""
+
+    centres: Floats  #: (n, 3)
+    frames: Floats  #: (n, 3, 3)
+
+
+def place(rng: np.random.Generator, shape: Shape, diameter: float, packing: Packing) -> Ellipsoids:
+    """Scatter ellipsoids over a volume and a little beyond its faces, and push them apart."""
+    radius = diameter / 2 * packing.size
+    centres = _starting_points(rng, shape, radius, packing)
+    if packing.tissue < 1:
+        tissue = smooth_noise(rng, shape, diameter * rng.uniform(0.8, 2.5))
+        voxels = np.clip(centres.astype(int), 0, np.array(shape) - 1)
+        centres = centres[tissue[tuple(voxels.T)] <= np.quantile(tissue[::4, ::4, ::4], packing.tissue)]
+    if not len(centres):
+        return Ellipsoids(centres, np.empty((0, 3, 3)))
+    frames = _frames(rng, len(centres), radius, packing)
+
+    for _ in range(4 if packing.rows else 14):
+        pairs, directions, distances, contact = _neighbours(centres, frames, radius * packing.separation)
+        push = 0.45 * np.maximum(contact * packing.separation - distances, 0)[:, None] * directions
+        np.add.at(centres, pairs[:, 0], -push)
+        np.add.at(centres, pairs[:, 1], push)
+    pairs, _, distances, contact = _neighbours(centres, frames, radius * packing.separation)
+    keep = np.ones(len(centres), bool)
+    keep[pairs[distances < contact * packing.separation * 0.88, 1]] = False
+    return Ellipsoids(centres[keep], frames[keep])
+
+
+def _starting_points(rng: np.random.Generator, shape: Shape, radius: float, packing: Packing) -> Floats:
+    extent = np.array(shape) + radius
+    number = extent.prod() * packing.fill / (4 / 3 * math.pi * radius**3 * packing.flattening)
+    if not (packing.rows and number):
+        return np.asarray(rng.random((rng.poisson(number), 3)) * extent - radius / 2)
+    pitch = np.maximum(
+        np.cbrt(extent.prod() / number) * rng.uniform(0.85, 1.15, 3), 2 * radius * packing.separation
+    ) * (packing.flattening, 1, 1)
+    rows = [np.arange(rng.random() * p, e, p) for p, e in zip(pitch, extent, strict=True)]
+    points = np.stack(np.meshgrid(*rows), axis=-1).reshape(-1, 3) - radius / 2
+    return np.asarray(points + rng.normal(0, radius * rng.uniform(0, 0.25), points.shape))
+
+
+def _frames(rng: np.random.Generator, count: int, radius: float, packing: Packing) -> Floats:
+    stretch = rng.normal(0, packing.elongation, (count, 3))
+    turns = Rotation.from_quat(rng.normal(size=(count, 4)))
+    if packing.aligned:
+        stretch = 0.5 * stretch + rng.normal(0, packing.elongation, 3)
+        turns = Rotation.from_rotvec(rng.normal(0, 0.25, (count, 3))) * turns[0]
+    stretch = np.clip(stretch - stretch.mean(axis=1, keepdims=True), -0.5, 0.65)
+    sizes = np.clip(rng.normal(0, packing.size_spread, (count, 1)), -0.35, 0.4)
+    radii = radius * np.exp(stretch + sizes)
+    return np.asarray(turns.as_matrix() / radii[:, :, None] / (packing.flattening, 1, 1))
+
+
+def _neighbours(centres: Floats, frames: Floats, radius: float) -> tuple[NDArray[np.intp], Floats, Floats, Floats]:
+    """Return close pairs, the directions and distances between them, and the distances at which they touch."""
+    pairs = cKDTree(centres).query_pairs(3.0 * radius, output_type="ndarray")
+    offsets = centres[pairs[:, 1]] - centres[pairs[:, 0]]
+    distances = np.linalg.norm(offsets, axis=1)
+    directions = offsets / distances[:, None]
+    radii = 1 / np.linalg.norm(np.einsum("nkij,nj->nki", frames[pairs], directions), axis=2)
+    return pairs, directions, distances, radii.sum(axis=1)

@@ -1,0 +1,119 @@
+"""Where the dye sits: in nuclei, and in things that are no nuclei. A typical nucleus has brightness 1."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bigcount.geometry import Shape, as_shape
+from bigcount.synthetic.fields import Field, blur, log_uniform, smooth_noise, sometimes
+from bigcount.synthetic.shapes import Nuclei
+
+
+@dataclass(frozen=True)
+class Stain:
+    """The look of a specimen. The defaults are a clean DNA stain."""
+
+    variation: float = 0.2  #: log-normal σ of brightness between nuclei
+    speckle: float = 0.15  #: log-normal σ of chromatin texture
+    rim: float = 0.0  #: extra brightness of the envelope; negative for nuclei that fade toward it
+    nucleoli: float = 0.0  #: how dark nucleoli are, up to 1
+    mitotic: float = 0.0  #: share of nuclei that are condensed into a bright plate
+    cytoplasm: float = 0.05  #: brightness around nuclei
+    autofluorescence: float = 0.0  #: brightness of tissue, with or without nuclei
+    specks: float = 0.0  #: grains of debris in the volume of one nucleus
+    sheets: float = 0.0  #: brightness of walls and membranes
+    fibres: float = 0.0  #: brightness of fibres and vessels
+
+    @classmethod
+    def random(cls, rng: np.random.Generator) -> Stain:
+        if rng.random() < 0.04:
+            return cls(variation=rng.uniform(0, 0.2), speckle=0, cytoplasm=0, rim=-sometimes(rng, 0.4, 0.5, 1))
+        return cls(
+            variation=rng.uniform(0.05, 0.55),
+            speckle=log_uniform(rng, 0.04, 0.45),
+            rim=rng.choice([0, rng.uniform(-0.8, 0), log_uniform(rng, 0.2, 2)], p=[0.45, 0.3, 0.25]),
+            nucleoli=sometimes(rng, 0.4, 0.3, 1),
+            mitotic=sometimes(rng, 0.55, 0.03, 0.3),
+            cytoplasm=sometimes(rng, 0.6, 0.02, 0.4),
+            autofluorescence=sometimes(rng, 0.4, 0.03, 0.6) + sometimes(rng, 0.07, 0.6, 5),
+            specks=sometimes(rng, 0.5, 0.004, 0.25),
+            sheets=sometimes(rng, 0.18, 0.2, 5),
+            fibres=sometimes(rng, 0.15, 0.3, 4),
+        )
+
+
+def stain(rng: np.random.Generator, nuclei: Nuclei, diameter: float, look: Stain) -> Field:
+    """Return the density of dye."""
+    shape = as_shape(nuclei.depth.shape)
+    inside = np.clip(nuclei.depth * np.float32(diameter / 2) + 0.5, 0, 1)
+    around = np.zeros(shape, np.float32)
+    if look.cytoplasm:
+        cells = np.minimum(3 * blur(inside, [diameter * rng.uniform(0.15, 0.5)] * 3), 1)
+        around += look.cytoplasm * cells * _texture(rng, shape, diameter * rng.uniform(0.08, 0.3), 0.35)
+    if look.sheets:
+        around += look.sheets * _sheet(rng, shape, diameter, rng.uniform(0.04, 0.09))
+    if look.fibres:
+        width = rng.uniform(0.06, 0.16)
+        around += look.fibres * _sheet(rng, shape, diameter, width) * _sheet(rng, shape, diameter, width)
+    if look.specks:
+        around += _specks(rng, shape, diameter, look.specks)
+    dye: Field = around * (1 - inside) + inside * _chromatin(rng, nuclei, diameter, look)
+    if look.autofluorescence:
+        edge = smooth_noise(rng, shape, diameter * rng.uniform(1, 4)) + rng.uniform(0, 2)
+        grain = rng.uniform(0.02, 0.3) * min(1, 0.3 / look.autofluorescence)
+        texture = _texture(rng, shape, diameter * log_uniform(rng, 0.07, 0.6), grain)
+        dye += look.autofluorescence * np.clip(edge * log_uniform(rng, 1, 12), 0, 1) * texture
+    return dye
+
+
+def _texture(rng: np.random.Generator, shape: Shape, sigma: float, strength: float) -> Field:
+    return np.exp(strength * smooth_noise(rng, shape, sigma) - strength**2 / 2)
+
+
+def _chromatin(rng: np.random.Generator, nuclei: Nuclei, diameter: float, look: Stain) -> Field:
+    shape = as_shape(nuclei.depth.shape)
+    count = len(nuclei.ellipsoids.centres)
+    near = nuclei.depth > -1 / diameter
+    owner, depth, offset = nuclei.owner[near], np.maximum(nuclei.depth[near], 0), nuclei.offset[:, near]
+
+    dye = np.exp(look.variation * np.clip(rng.normal(size=count), -2.2, 2.5))[owner]
+    dye *= _texture(rng, shape, diameter * log_uniform(rng, 0.05, 0.15), look.speckle)[near]
+    dye *= (1 + look.rim * np.exp(-depth / 0.25)) / (1 + 0.45 * look.rim)
+    if look.nucleoli:
+        spots = rng.normal(0, 0.22, (3, count))
+        sizes = rng.uniform(0.2, 0.5) * rng.uniform(0.6, 1.25, count)
+        beyond = np.linalg.norm(offset - spots[:, owner], axis=0) - sizes[owner]
+        dye *= 1 - look.nucleoli * np.clip(0.5 - beyond * diameter / 2, 0, 1)
+    if look.mitotic:
+        dividing = (rng.random(count) < look.mitotic)[owner]
+        half_axes = rng.uniform((0.25, 0.55, 0.65), (0.6, 1, 1), (count, 3)).T
+        plate = 1 - np.linalg.norm(offset[:, dividing] / half_axes[:, owner[dividing]], axis=0)
+        dye[dividing] *= rng.uniform(0, 0.2) + rng.uniform(1.5, 5) * np.clip(0.5 + plate * diameter / 4, 0, 1)
+
+    field = np.zeros(shape, np.float32)
+    field[near] = dye
+    return field
+
+
+def _sheet(rng: np.random.Generator, shape: Shape, diameter: float, width: float) -> Field:
+    """Return a curved wall, ``width`` diameters thick: the zero level of a smooth field."""
+    sigma = diameter * rng.uniform(1, 3)
+    distance = smooth_noise(rng, shape, sigma) * (sigma / (width * diameter))
+    return np.exp(-np.minimum(distance**2 / 2, 20)) * _texture(rng, shape, diameter / 2, 0.25)
+
+
+def _specks(rng: np.random.Generator, shape: Shape, diameter: float, density: float) -> Field:
+    field = np.zeros(shape, np.float32)
+    brightness = log_uniform(rng, 0.4, 3)
+    for _ in range(rng.poisson(density * field.size / (0.52 * diameter**3))):
+        centre, radius = rng.random(3) * shape, diameter * log_uniform(rng, 0.06, 0.19)
+        box = tuple(
+            slice(max(int(c - radius), 0), min(int(c + radius) + 2, size))
+            for c, size in zip(centre, shape, strict=True)
+        )
+        z, y, x = (axis - c for axis, c in zip(np.ogrid[box], centre, strict=True))
+        ball = np.clip(radius + 0.5 - np.sqrt(z * z + y * y + x * x), 0, 1)
+        field[box] += brightness * log_uniform(rng, 0.5, 2) * ball
+    return field

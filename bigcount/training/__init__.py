@@ -1,0 +1,1 @@
+"""Training of the counting GAN on simulated volumes."""

@@ -1,0 +1,37 @@
+"""``bigcount count``"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import bigcount
+from bigcount_cli.options import device_option, per_axis
+
+
+@click.command()
+@click.argument("source", metavar="INPUT", type=click.Path(path_type=Path))
+@click.option("-o", "--out", required=True, type=click.Path(path_type=Path), help="Folder for the results.")
+@click.option(
+    "--diameter",
+    metavar="D|Z,Y,X",
+    callback=per_axis,
+    help="Width of a typical nucleus: in µm where the spacing is known, and in voxels where it is not.",
+)
+@click.option("--spacing", metavar="Z,Y,X", callback=per_axis, help="Voxel size in µm.  [default: from the file]")
+@click.option("--channel", metavar="NAME|INDEX", help="The nuclear stain, where there are several channels.")
+@click.option("--model", type=click.Path(path_type=Path), help="Weights.  [default: the shipped model]")
+@click.option("--threshold", type=float, help="Level of the cores, from 0 to 1.  [default: the model's]")
+@click.option("--block", metavar="Z,Y,X", callback=per_axis, help="Input voxels in a task, rounded to whole tiles.")
+@device_option
+@click.option("--workers", type=int, help="Number of threads, or of GPUs.  [default: all]")
+@click.option("--json", "as_json", is_flag=True, help="Print summary.json in place of the count.")
+def count(source: Path, as_json: bool, **options: Any) -> None:
+    """Count the nuclei in a zarr array, an OME-Zarr image or a TIFF stack.
+
+    Writes nuclei.csv and summary.json to the output folder.
+    """
+    from bigcount.io.results import summary_text
+
+    result = bigcount.count(source, progress=True, **options)
+    click.echo(summary_text(result.summary) if as_json else f"{result.count} nuclei\n", nl=False)

@@ -1,0 +1,15 @@
+"""``bigcount demo``"""
+
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.option("-o", "--out", type=click.Path(path_type=Path), help="Folder in which to keep the results.")
+def demo(out: Path | None) -> None:
+    """Simulate a volume, count it, and show the count beside the true one."""
+    from bigcount.demo import run_demo
+
+    found, true = run_demo(out, progress=True)
+    click.echo(f"Found  {found} nuclei\nTrue   {true} nuclei\nError  {(found - true) / true:+.1%}")

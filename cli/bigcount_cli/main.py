@@ -1,0 +1,42 @@
+"""The ``bigcount`` command."""
+
+import logging
+import os
+import sys
+
+import click
+
+import bigcount
+from bigcount_cli.count import count
+from bigcount_cli.demo import demo
+from bigcount_cli.train import train
+
+
+@click.group(commands=[count, demo, train], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(bigcount.__version__, prog_name="bigcount")
+def cli() -> None:
+    """Count the nuclei in 3D fluorescence volumes of any size."""
+
+
+def main() -> None:
+    # On Linux, torch then takes large tensors in huge pages, and spends far less time on page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    logger = logging.getLogger("bigcount")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    try:
+        cli.main(standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message(), err=True)
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        _fail(error.format_message(), error.exit_code)
+    except (bigcount.BigcountError, OSError) as error:
+        _fail(str(error), 1)
+    except click.Abort:
+        _fail("Interrupted before the result was written.", 130)
+
+
+def _fail(message: str, status: int) -> None:
+    click.echo(f"Error: {message}", err=True)
+    sys.exit(status)
