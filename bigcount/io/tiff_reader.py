@@ -1,7 +1,9 @@
 """TIFF stacks: plain, ImageJ, OME and BigTIFF."""
 
 import contextlib
+import itertools
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,49 +19,75 @@ from bigcount.io.volume import Image, unreadable
 
 
 @dataclass(frozen=True)
-class TiffArray:
-    """A file's first series. Each read opens the file anew, so threads and processes share nothing."""
+class RawTiff:
+    """Voxels that lie uncompressed in one run. Each read maps the file anew, so no pages stay resident."""
 
     path: Path
+    offset: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    offset: int | None  #: where the voxels begin, if they lie uncompressed in one run
 
     def __getitem__(self, index: tuple[int | slice, ...]) -> NDArray[Any]:
-        if self.offset is not None:
-            return np.array(np.memmap(self.path, self.dtype, "r", self.offset, self.shape)[index])
-        with tifffile.TiffFile(self.path) as tiff:
-            series = tiff.series[0]
-            split = _axes_across_pages(series)
-            pages = np.arange(len(series)).reshape(self.shape[:split])[index[:split]]
-            planes = [
-                tiff.asarray(int(page), series=0, maxworkers=1).reshape(self.shape[split:])[index[split:]].copy()
-                for page in pages.flat
-            ]
-        return np.stack(planes).reshape(pages.shape + planes[0].shape)
+        return np.array(np.memmap(self.path, self.dtype, "r", self.offset, self.shape)[index])
+
+
+@dataclass(frozen=True)
+class PagedTiff:
+    """Voxels in pages that need decoding. Each read opens its own files, so threads share nothing."""
+
+    files: list[str]
+    pages: NDArray[np.int64]  #: (..., 2), along the leading axes: the index of a page's file, and its offset there
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __getitem__(self, index: tuple[int | slice, ...]) -> NDArray[Any]:
+        leading = self.pages.ndim - 1
+        pages, planes = self.pages[index[:leading]], []
+        for file, wanted in itertools.groupby(pages.reshape(-1, 2).tolist(), key=lambda page: page[0]):
+            with tifffile.TiffFile(self.files[file]) as tiff:
+                for _, offset in wanted:
+                    tiff.filehandle.seek(offset)
+                    plane = tifffile.TiffPage(tiff, index=0).asarray(maxworkers=1)
+                    planes.append(plane.reshape(self.shape[leading:])[index[leading:]].copy())
+        return np.stack(planes).reshape(pages.shape[:-1] + planes[0].shape)
 
 
 def read_tiff(path: Path) -> Image:
     with _refusing_damage(path), tifffile.TiffFile(path) as tiff:
-        series = tiff.series[0]
-        _require_whole(path, tiff)
-        if sum(other.ndim > 2 or other.shape == series.shape for other in tiff.series) > 1:
-            raise BigcountError(f"{path} holds {len(tiff.series)} separate images; save the volume as one stack.")
+        first = tiff.series[0]
+        # Other single pages are thumbnails and labels.
+        stack = [series for series in tiff.series if series.shape == first.shape or series.size > series.keyframe.size]
         steps, channels = _ome_metadata(tiff) if tiff.is_ome else (_imagej_steps(tiff), [])
-        axes = series.axes.lower().replace("s", "c")
-        if "z" not in axes:  # a stack of planes that says nothing of its axes
-            unnamed = [i for i, axis in enumerate(axes) if axis in "qi" and series.shape[i] > 1]
+        shape, axes = first.shape, first.axes.lower().replace("s", "c")
+        if len(stack) > 1:  # planes that were appended one by one are a series each
+            if tiff.is_ome or any(series.axes != "YX" or series.dtype != first.dtype for series in stack):
+                raise BigcountError(f"{path} holds {len(stack)} separate images; save the volume as one stack.")
+            shape, axes = (len(stack), *shape), "zyx"
+        if "z" not in axes:  # a stack that says nothing of its axes
+            unnamed = [i for i, axis in enumerate(axes) if axis in "qi" and shape[i] > 1]
             axes = "".join("z" if [i] == unnamed[-1:] else axis for i, axis in enumerate(axes))
-        split = _axes_across_pages(series)
-        dtype = np.dtype(series.dtype).newbyteorder(tiff.byteorder)
-        array = TiffArray(path.absolute(), series.shape, dtype, series.dataoffset)
-        chunks = (1,) * series.ndim if series.dataoffset else (1,) * split + series.shape[split:]
-        return Image(str(path), array, axes, chunks, steps, channels)
+
+        dtype = np.dtype(first.dtype).newbyteorder(tiff.byteorder)
+        if len(stack) == 1 and first.dataoffset is not None and not first.is_multifile:
+            if first.dataoffset + first.nbytes > tiff.filehandle.size:
+                raise unreadable(str(path), "planes are missing")
+            raw = RawTiff(path.absolute(), first.dataoffset, shape, dtype)
+            return Image(str(path), raw, axes, (1,) * len(shape), steps, channels)
+
+        files, pages = _locate_pages(path, stack)
+        leading = next(i for i in range(len(shape)) if math.prod(shape[i:]) == first.keyframe.size)
+        paged = PagedTiff(files, pages.reshape(*shape[:leading], 2), shape, dtype)
+        return Image(str(path), paged, axes, (1,) * leading + shape[leading:], steps, channels)
 
 
-def _axes_across_pages(series: tifffile.TiffPageSeries) -> int:
-    """Return how many leading axes count pages; the others lie within a page."""
-    return next(i for i in range(series.ndim + 1) if np.prod(series.shape[i:]) == series.keyframe.size)
+def _locate_pages(path: Path, stack: list[tifffile.TiffPageSeries]) -> tuple[list[str], NDArray[np.int64]]:
+    files: dict[str, int] = {}
+    pages = []
+    for page in itertools.chain(*stack):
+        if page is None or np.add(page.dataoffsets, page.databytecounts).max() > page.parent.filehandle.size:
+            raise unreadable(str(path), "planes are missing")
+        pages.append((files.setdefault(page.parent.filehandle.path, len(files)), page.offset))
+    return list(files), np.array(pages)
 
 
 @contextlib.contextmanager
@@ -79,20 +107,6 @@ def _refusing_damage(path: Path) -> Iterator[None]:
         tifffile.logger().removeFilter(collect)
         if errors:
             raise unreadable(str(path), errors[0])
-
-
-def _require_whole(path: Path, tiff: tifffile.TiffFile) -> None:
-    series = tiff.series[0]
-    if series.dataoffset is not None:
-        whole = series.dataoffset + series.nbytes <= tiff.filehandle.size
-    else:
-        whole = all(
-            page is not None
-            and max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))) <= page.parent.filehandle.size
-            for page in series
-        )
-    if not whole:
-        raise unreadable(str(path), "planes are missing")
 
 
 def _imagej_steps(tiff: tifffile.TiffFile) -> tuple[tuple[float, str | None] | None, ...]:

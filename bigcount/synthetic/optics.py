@@ -28,6 +28,8 @@ class Optics:
     step: Lengths = (1, 1, 1)  #: simulated voxels in one voxel of the microscope
     read_noise: float = 0.04  #: σ everywhere
     shot_noise: float = 0.06  #: σ at brightness 1
+    smoothing: float = 0.0  #: σ, in voxels, of a denoising filter
+    hot_pixels: float = 0.0  #: share of the camera's pixels that are always bright
     saturation: float = np.inf  #: the highest brightness recorded
 
     @classmethod
@@ -56,6 +58,8 @@ class Optics:
             step=step,
             read_noise=noise * (1 - shot_share) ** 0.5,
             shot_noise=noise * shot_share**0.5,
+            smoothing=sometimes(rng, 0.15, 0.35, 0.7),
+            hot_pixels=sometimes(rng, 0.05, 0.0005, 0.005),
             saturation=sometimes(rng, 0.12, 0.8, 2.5) or np.inf,
         )
 
@@ -81,4 +85,8 @@ def photograph(rng: np.random.Generator, dye: Field, diameter: float, optics: Op
     image /= at_centre  # about what an isolated nucleus keeps of its brightness
     spread = np.sqrt(optics.read_noise**2 + optics.shot_noise**2 * image)
     image += spread * rng.standard_normal(samples, dtype=np.float32)
+    if optics.hot_pixels:
+        image += log_uniform(rng, 0.5, 20) * (rng.random(samples[1:]) < optics.hot_pixels)
+    if optics.smoothing:
+        image = blur(image, [0, optics.smoothing, optics.smoothing])
     return np.minimum(image, optics.saturation, out=image)

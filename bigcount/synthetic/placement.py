@@ -40,7 +40,7 @@ class Packing:
             size=math.exp(rng.triangular(-0.32, 0, 0.3)),
             size_spread=rng.uniform(0.02, 0.2),
             elongation=log_uniform(rng, 0.04, 0.36),
-            flattening=math.exp(rng.triangular(-0.3, 0, 0.3)),
+            flattening=math.exp(rng.triangular(-0.3, 0, 0.42)),
             aligned=rng.random() < 0.25,
             rows=rng.random() < 0.12,
         )
@@ -87,6 +87,7 @@ def _starting_points(rng: np.random.Generator, shape: Shape, radius: float, pack
     ) * (packing.flattening, 1, 1)
     rows = [np.arange(rng.random() * p, e, p) for p, e in zip(pitch, extent, strict=True)]
     points = np.stack(np.meshgrid(*rows), axis=-1).reshape(-1, 3) - radius / 2
+    points = points[rng.random(len(points)) >= sometimes(rng, 0.7, 0.05, 0.5)]  # vacancies
     return np.asarray(points + rng.normal(0, radius * rng.uniform(0, 0.25), points.shape))
 
 

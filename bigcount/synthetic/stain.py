@@ -23,6 +23,7 @@ class Stain:
     cytoplasm: float = 0.05  #: brightness around nuclei
     autofluorescence: float = 0.0  #: brightness of tissue, with or without nuclei
     specks: float = 0.0  #: grains of debris in the volume of one nucleus
+    ghosts: float = 0.0  #: brightness of unstained cells, which glow faintly
     sheets: float = 0.0  #: brightness of walls and membranes
     fibres: float = 0.0  #: brightness of fibres and vessels
 
@@ -39,6 +40,7 @@ class Stain:
             cytoplasm=sometimes(rng, 0.6, 0.02, 0.4),
             autofluorescence=sometimes(rng, 0.4, 0.03, 0.6) + sometimes(rng, 0.07, 0.6, 5),
             specks=sometimes(rng, 0.5, 0.004, 0.25),
+            ghosts=sometimes(rng, 0.25, 0.01, 0.06),
             sheets=sometimes(rng, 0.18, 0.2, 5),
             fibres=sometimes(rng, 0.15, 0.3, 4),
         )
@@ -52,6 +54,9 @@ def stain(rng: np.random.Generator, nuclei: Nuclei, diameter: float, look: Stain
     if look.cytoplasm:
         cells = np.minimum(3 * blur(inside, [diameter * rng.uniform(0.15, 0.5)] * 3), 1)
         around += look.cytoplasm * cells * _texture(rng, shape, diameter * rng.uniform(0.08, 0.3), 0.35)
+    if look.ghosts:
+        lumps = smooth_noise(rng, shape, diameter * rng.uniform(0.25, 0.5)) - rng.uniform(0.5, 1.8)
+        around += look.ghosts * np.clip(3 * lumps, 0, 1)
     if look.sheets:
         around += look.sheets * _sheet(rng, shape, diameter, rng.uniform(0.04, 0.09))
     if look.fibres:

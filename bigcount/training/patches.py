@@ -12,7 +12,7 @@ from bigcount.backend import get_backend
 from bigcount.counting.intensity import Intensity
 from bigcount.counting.scale import Scale, resample
 from bigcount.geometry import as_shape
-from bigcount.synthetic.fields import blur
+from bigcount.synthetic.fields import blur, log_uniform
 from bigcount.synthetic.optics import Optics
 from bigcount.synthetic.placement import Packing
 from bigcount.synthetic.scene import simulate
@@ -39,7 +39,7 @@ def random_pair(rng: np.random.Generator, side: int, diameter: float) -> tuple[T
     shape = (side, side, side)
     look = Stain.random(rng)
     scene = simulate(rng, shape, diameter, packing=Packing.random(rng), look=look, optics=Optics.random(rng, diameter))
-    raw = np.maximum(scene.image, rng.uniform(0, 0.15)) if rng.random() < 0.15 else scene.image
+    raw = np.maximum(scene.image - log_uniform(rng, 0.005, 0.15), 0) if rng.random() < 0.25 else scene.image
     image = resample(get_backend("cpu"), raw, Scale(as_shape(raw.shape), shape))
 
     # The scale of a real volume comes from all of it, so a patch may be brighter or dimmer than 1.

@@ -9,11 +9,11 @@ from bigcount.errors import BigcountError
 class Recipe:
     """The defaults made the shipped model."""
 
-    steps: int = 10_000
+    steps: int = 12_000
     seed: int = 0
     batch: int = 8  #: patches in a step
     side: int = 48  #: of a patch, in voxels
-    adversarial_weight: float = 0.001  #: of the adversarial loss, where the content loss has 1
+    adversarial_weight: float = 0.0002  #: of the adversarial loss, where the content loss has 1
     kernel_rate: float = 0.015  #: Muon's peak learning rate, for the generator's hidden kernels
     adam_rate: float = 0.006  #: Adam's, for the rest of the generator
     discriminator_rate: float = 0.0003
