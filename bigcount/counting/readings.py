@@ -90,9 +90,14 @@ def _read(voxels: NDArray[Any], usable: NDArray[np.bool_], diameter: Lengths) ->
         )
         return np.asarray(total / np.maximum(weight, 1e-12))
 
-    noise = _white_noise(np.where(present, sums / np.maximum(counts, 1), np.nan)) / math.sqrt(0.52 * across.prod())
+    image = np.where(present, sums / np.maximum(counts, 1), np.nan)
     level = smooth(0.18)
     contrast = np.where(present, level - smooth(0.5), 0)
+    inner = ndimage.minimum_filter(present, [5 if size > 8 else 1 for size in present.shape], mode="constant")
+    noise = max(
+        _white_noise(image) / math.sqrt(0.52 * across.prod()),
+        _smoothed_noise(contrast[inner], (image - level)[inner]),
+    )
     # The second term is the resolution of float32, in which the model sees the image.
     least = _SIGNIFICANT * noise + 1e-6 * abs(level)
     blobs = (contrast == ndimage.maximum_filter(contrast, 3)) & (contrast > least)
@@ -107,6 +112,20 @@ def _white_noise(image: NDArray[np.float64]) -> float:
     squares = image[np.isfinite(image)] ** 2
     # A mean, because the median of sparse photon counts is 0; capped, because of hot pixels.
     return math.sqrt(np.minimum(squares, np.quantile(squares, 0.98)).mean()) if squares.size else 0.0
+
+
+def _smoothed_noise(contrast: NDArray[np.float64], detail: NDArray[np.float64]) -> float:
+    """Estimate the noise of a window that holds nothing else, where a filter has hidden it from ``_white_noise``.
+
+    Such noise is Gaussian at the scale of a nucleus, and stronger at finer scales. Nuclei, however dense,
+    are not both. Return 0 for any other window.
+    """
+    if contrast.size < 500 or not 0 < 1.2 * contrast.std() < detail.std():
+        return 0.0
+    scores = (contrast - contrast.mean()) / contrast.std()
+    squares = scores * scores
+    gaussian = abs((squares * scores).mean()) < 0.2 and abs((squares * squares).mean() - 3) < 0.35
+    return float(contrast.std()) / 1.3 if gaussian else 0.0  # for white noise, the two estimates then agree
 
 
 def _bin(voxels: NDArray[Any], bins: list[int]) -> NDArray[np.float64]:

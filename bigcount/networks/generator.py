@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 
 import torch
 from torch import Tensor, nn
@@ -84,9 +85,8 @@ def _unit(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequent
 
 def _fold(image: Tensor) -> Tensor:
     """(n, 2z, 2y, 2x) to (n, z, y, x, 8)."""
-    n, z, y, x = image.shape
-    cells = image.reshape(n, z // 2, 2, y // 2, 2, x // 2, 2).permute(0, 1, 3, 5, 2, 4, 6)
-    return cells.reshape(n, z // 2, y // 2, x // 2, 8)
+    # Several times quicker than one permutation, whose inner loop would be two voxels long.
+    return torch.stack([image[:, z::2, y::2, x::2] for z, y, x in itertools.product((0, 1), repeat=3)], dim=-1)
 
 
 def _unfold(cells: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """The ``bigcount`` command."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -21,6 +23,10 @@ def cli() -> None:
 def main() -> None:
     # On Linux, torch then takes large tensors in huge pages, and spends far less time on page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Importing torch and dask makes many lasting objects. Searching them for cycles again and again,
+    # and once more at exit, would take a quarter of the start-up time.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     logger = logging.getLogger("bigcount")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)

@@ -1,0 +1,54 @@
+import ipaddress
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from bigcount.blockwise.cluster import local_client
+from bigcount.blockwise.run import map_pieces
+from bigcount.geometry import Box
+from bigcount.io.sources import open_volume
+
+IMAGE = np.arange(10 * 12 * 14).reshape(10, 12, 14)
+
+
+def test_each_piece_reads_its_own_voxels_and_few_are_under_way():
+    begun = []
+
+    def pieces():
+        for box in Box.of(IMAGE.shape).split((4, 4, 4)):
+            begun.append(box)
+            yield box, [box]
+
+    with local_client("cpu", 2) as client:
+        for done, (box, voxels) in enumerate(map_pieces(client, open_volume(IMAGE), lambda b, read: read(b), pieces())):
+            np.testing.assert_array_equal(voxels, IMAGE[box.slices])
+            assert len(begun) - done <= 4
+    assert done + 1 == len(begun) == 36
+
+
+def test_a_failed_piece_ends_the_run():
+    with local_client("cpu", 1) as client, pytest.raises(ZeroDivisionError):
+        list(map_pieces(client, open_volume(IMAGE), lambda n, _: 1 / n, [(n, [Box.of((1, 1, 1))]) for n in (1, 0, 2)]))
+
+
+def test_a_local_cluster_listens_on_loopback_only(device):
+    with local_client(device, None):
+        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        hosts = [c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert hosts
+    assert all(ipaddress.ip_address(host).is_loopback for host in hosts)
+
+
+def test_the_callers_torch_threads_are_restored():
+    before = torch.get_num_threads()
+    with local_client("cpu", 1):
+        torch.set_num_threads(before + 1)
+    assert torch.get_num_threads() == before
+
+
+@pytest.mark.gpu
+def test_cuda_starts_one_worker_for_each_gpu():
+    with local_client("cuda", None) as client:
+        assert len(client.nthreads()) == torch.cuda.device_count()

@@ -1,0 +1,163 @@
+"""The ways in which other counters have failed their users, each with its right answer."""
+
+import itertools
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from phantoms import assert_found, balls, scattered
+from scipy import ndimage
+
+from bigcount import BigcountError
+from bigcount.blockwise.tiling import plan_tiling
+
+
+def test_nuclei_on_a_face_an_edge_and_a_corner_of_blocks_count_once(count):
+    centres = [(63.5, 30, 30), (63.5, 63.5, 100), (63.5, 63.5, 63.5)]
+    result = count(balls((128,) * 3, centres, diameter=9), diameter=9, block=64)
+    assert (result.summary["blocks"], result.summary["block"]) == (8, [64] * 3)
+    assert_found(result, centres)
+    assert list(result.nuclei.id) == [1, 2, 3]
+
+
+def test_a_nucleus_in_the_last_ragged_block_keeps_its_position(count):
+    centres = [(75, 139, 151)]
+    result = count(balls((83, 149, 161), centres), diameter=10, block=1)
+    assert result.summary["blocks"] == 18
+    assert_found(result, centres)
+
+
+@pytest.mark.parametrize(("block", "blocks"), [(1000, 1), (1, 64)])
+def test_more_nuclei_than_sixteen_bits_can_number(count, tmp_path, block, blocks):
+    cell = balls((7, 7, 7), [(3, 3, 3)], diameter=5.5, noise=0, blur=0.5)
+    result = count(np.tile(cell, (41, 41, 41)), diameter=5.5, block=block, out=tmp_path)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["blocks"] == blocks
+    assert result.count == summary["count"] == 68_921
+    assert list(pd.read_csv(tmp_path / "nuclei.csv").id) == list(range(1, 68_922))
+
+
+def test_a_block_past_32_bit_indices_is_split():
+    shape = (2048, 2048, 2048)
+    tiling = plan_tiling(shape, (128, 128, 128), (1, 1, 1), asked=shape, slots=1)
+    assert max(block.size for block in tiling.blocks()) < 2**31
+    assert sum(block.size for block in tiling.blocks()) == 2048**3
+
+
+@pytest.mark.parametrize("noise", [0, 5, 150])
+def test_one_nucleus_in_a_large_noisy_volume(count, noise):
+    centres = [(150, 40, 260)]
+    assert_found(count(balls((192, 256, 320), centres, background=1000, noise=noise), diameter=12), centres)
+
+
+def test_nuclei_on_a_ramp_give_one_table_for_any_block(count):
+    shape = (48, 150, 220)
+    centres = scattered(shape)
+    image = balls(shape, centres) * np.linspace(0.3, 1.5, shape[2]) + np.linspace(0, 600, shape[1])[:, None]
+    results = [count(image, diameter=10, block=block) for block in (40, 110, 500)]
+    assert len({result.summary["blocks"] for result in results}) == 3
+    assert_found(results[0], centres)
+    assert len({result.nuclei.to_csv() for result in results}) == 1
+
+
+@pytest.mark.parametrize("value", [0, 777, -3.5, np.nan])
+def test_a_constant_volume_gives_a_table_with_only_its_header(count, tmp_path, value):
+    assert count(np.full((40, 50, 60), value), diameter=10, out=tmp_path).count == 0
+    assert (tmp_path / "nuclei.csv").read_text() == "id,z,y,x,score,touches_face\n"
+
+
+def test_one_occupied_block_of_27(count):
+    centres = scattered((48, 48, 48)) + 66
+    result = count(balls((180,) * 3, centres, diameter=9, background=0, noise=0), diameter=9, block=60)
+    assert result.summary["blocks"] == 27
+    assert_found(result, centres)
+
+
+NOISES = {
+    "gaussian": lambda rng, shape: rng.normal(500, 40, shape),
+    "uniform": lambda rng, shape: rng.integers(0, 65536, shape, np.uint16),
+    "poisson": lambda rng, shape: rng.poisson(4, shape),
+    "rare photons": lambda rng, shape: rng.poisson(0.01, shape),
+    "clipped": lambda rng, shape: rng.normal(-1, 1, shape).clip(0),
+    "smoothed": lambda rng, shape: ndimage.gaussian_filter(rng.normal(500, 40, shape), 0.6),
+    "zero margins": lambda rng, shape: np.pad(rng.normal(500, 40, shape), 17),
+    "uneven light": lambda rng, shape: rng.poisson(np.linspace(50, 900, shape[2]), shape),
+    "hot pixels": lambda rng, shape: rng.normal(500, 20, shape) + 30_000 * (rng.random(shape[1:]) < 2e-4),
+    "no noise, zero margins": lambda rng, shape: np.pad(np.full(shape, 500), 17),
+}
+
+
+@pytest.mark.parametrize("diameter", [10, (3, 6, 6)])
+@pytest.mark.parametrize("kind", NOISES)
+def test_noise_counts_nothing(count, kind, diameter):
+    assert count(NOISES[kind](np.random.default_rng(0), (40, 100, 120)), diameter=diameter).count == 0
+
+
+def test_nuclei_at_the_faces_are_found_and_flagged(count):
+    size = 100
+    centres = []
+    for axis, far, depth in itertools.product(range(3), (False, True), range(6)):
+        across = [30 + 20 * (depth % 3), 40 + 20 * (depth // 3)]
+        centres.append(np.insert(across, axis, size - 1 - depth if far else depth))
+    result = count(balls((size,) * 3, [*centres, (50, 50, 50)]), diameter=10)
+    assert_found(result, [*centres, (50, 50, 50)], within=2)  # the visible part's centre lies further in
+    assert result.nuclei.touches_face.sum() == len(centres)
+    assert result.nuclei.query("not touches_face")[["z", "y", "x"]].round().to_numpy().tolist() == [[50, 50, 50]]
+
+
+def test_one_plane_is_refused(count):
+    with pytest.raises(BigcountError, match="not a 3D volume"):
+        count(balls((1, 64, 64), [(0, 30, 30)]), diameter=10)
+
+
+@pytest.mark.parametrize("axis", range(3))
+@pytest.mark.parametrize("thickness", [5, 8, 12])
+def test_a_volume_thinner_than_the_halo_is_counted(count, thickness, axis):
+    centres = scattered((16, 80, 80))
+    centres[:, 0] = (thickness - 1) / 2
+    assert count(np.moveaxis(balls((thickness, 80, 80), centres), 0, axis), diameter=10).count == 25
+
+
+def test_a_volume_thinner_than_half_a_nucleus_is_refused(count):
+    with pytest.raises(BigcountError, match="3 voxels thick in z"):
+        count(balls((3, 64, 64), [(1, 30, 30)]), diameter=10)
+
+
+def with_bad_voxels(image, value, share):
+    return np.where(np.random.default_rng(1).random(image.shape) < share, value, image)
+
+
+SPOILERS = {
+    "nan": lambda image: with_bad_voxels(image, np.nan, 0.02),
+    "inf": lambda image: with_bad_voxels(image, np.inf, 0.01),
+    "-inf": lambda image: with_bad_voxels(image, -np.inf, 0.01),
+    "largest float": lambda image: with_bad_voxels(image, np.finfo(float).max, 0.001),
+    "nan margins": lambda image: np.pad(image, 30, constant_values=np.nan),
+    "zero margins": lambda image: np.pad(image, ((9, 0), (70, 21), (0, 100))),
+    "negative values": lambda image: image - 20_000,
+    "tiny values": lambda image: image * 1e-9,
+    "float16": lambda image: image.astype(np.float16),
+    "big-endian": lambda image: image.astype(">u2"),
+}
+
+
+@pytest.mark.parametrize("diameter", [9, 12])
+@pytest.mark.parametrize("kind", SPOILERS)
+def test_bad_values_give_the_clean_count(count, kind, diameter):
+    centres = scattered((54, 72, 90), pitch=18)
+    clean = balls((54, 72, 90), centres, diameter=diameter, background=3000, brightness=500).astype(np.float64)
+    assert count(SPOILERS[kind](clean), diameter=diameter).count == len(centres)
+
+
+@pytest.mark.parametrize("diameter", [(2, 12, 12), (4, 4, 4), (5, 20, 20), (28, 28, 28)])
+def test_nuclei_of_other_sizes(count, diameter):
+    centres = (scattered((48, 64, 64)) + 0.5) / 10 * diameter - 0.5
+    shape = tuple(round(size * across / 10) for size, across in zip((48, 64, 64), diameter, strict=True))
+    image = balls(shape, centres, diameter=diameter, blur=0.5)
+    assert_found(count(image, diameter=diameter), centres, within=max(diameter) / 5 + 0.5)
+
+
+def test_a_binary_mask_is_counted(count):
+    centres = scattered((48, 64, 64))
+    assert_found(count(balls((48, 64, 64), centres, background=0, noise=0, blur=0) > 0, diameter=10), centres)

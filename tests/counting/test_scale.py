@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bigcount.backend import get_backend
+from bigcount.counting import scale as scaling
+from bigcount.counting.scale import Scale, read_resampled
+from bigcount.geometry import Box
+
+
+def resampled(device, image, scale, box=None):
+    backend = get_backend(device)
+    return backend.to_host(read_resampled(backend, lambda b: image[b.slices], scale, box or Box.of(scale.model_shape)))
+
+
+@settings(max_examples=40)
+@given(
+    shape=st.tuples(*[st.integers(2, 70)] * 3), model_shape=st.tuples(*[st.integers(1, 12)] * 3), holes=st.booleans()
+)
+def test_any_box_has_the_bits_of_the_whole(device, shape, model_shape, holes):
+    image = np.random.default_rng(0).normal(size=shape)
+    image[0, 0, 0] = np.nan if holes else 1
+    scale = Scale(shape, model_shape)
+    whole = resampled(device, image, scale)
+    for box in Box.of(model_shape).split((5, 11, 4)):
+        np.testing.assert_array_equal(resampled(device, image, scale, box), whole[box.slices])
+
+
+@pytest.mark.parametrize("model_size", [9, 25, 40, 130])
+def test_positions_survive_resampling(device, model_size):
+    ramp = np.broadcast_to(np.arange(40.0), (2, 2, 40))
+    scale = Scale(ramp.shape, (2, 2, model_size))
+    positions = scale.to_input(np.arange(model_size)[:, None] * [0, 0, 1.0])[:, 2]
+    np.testing.assert_allclose(resampled(device, ramp, scale)[0, 0, 1:-1], positions[1:-1], atol=0.1)
+
+
+def test_large_nuclei_are_read_in_slabs(monkeypatch):
+    image = np.random.default_rng(0).random((50, 20, 20))
+    scale = Scale(image.shape, (5, 4, 4))
+    whole = resampled("cpu", image, scale)
+    monkeypatch.setattr(scaling, "_SLAB_VOXELS", 3000)
+    sizes = []
+
+    def read(box):
+        sizes.append(box.size)
+        return image[box.slices]
+
+    np.testing.assert_array_equal(read_resampled(get_backend("cpu"), read, scale, Box.of((5, 4, 4))), whole)
+    assert max(sizes) <= 3000
+    assert sum(sizes) == image.size

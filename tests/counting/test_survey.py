@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+from phantoms import balls, scattered
+
+from bigcount.blockwise.cluster import local_client
+from bigcount.counting.survey import survey
+from bigcount.io.sources import open_volume
+
+
+@pytest.fixture(scope="module")
+def sample():
+    def run(image):
+        windows = []
+        return survey(client, open_volume(image), (10, 10, 10), windows.append), sum(windows)
+
+    with local_client("cpu", 2) as client:
+        yield run
+
+
+@pytest.fixture(scope="module")
+def tissue():
+    return balls((64, 64, 64), scattered((64, 64, 64)), background=2000, brightness=600)
+
+
+@pytest.mark.parametrize("margin", [0, 45])
+def test_the_scale_runs_from_background_to_nucleus_whatever_the_zero_margin(sample, tissue, margin):
+    intensity, _ = sample(np.pad(tissue, margin))
+    assert intensity.background == pytest.approx(2000, abs=20)
+    assert intensity.nucleus == pytest.approx(2550, abs=80)
+
+
+def test_a_zero_background_is_no_margin(sample):
+    intensity, _ = sample(balls((64, 64, 64), scattered((64, 64, 64)), background=0, noise=0, blur=0))
+    assert intensity.background == pytest.approx(0, abs=20)
+
+
+def test_one_bright_grain_does_not_set_the_scale(sample, tissue):
+    dirty = tissue.copy()
+    dirty[14:19, 14:19, 14:19] = 30_000
+    assert sample(dirty)[0].nucleus == pytest.approx(2550, abs=80)
+
+
+def test_the_sample_of_a_full_volume_is_bounded(sample, tissue):
+    assert sample(np.tile(tissue, (4, 6, 6)))[1] == 32
+
+
+def test_the_sample_grows_until_it_meets_a_lone_nucleus(sample):
+    image = np.zeros((256, 384, 384), np.uint16)
+    image[-32:, -32:, -32:] = balls((32, 32, 32), [(16, 16, 16)], background=0, noise=0)
+    assert sample(image)[0].nucleus == pytest.approx(900, abs=120)

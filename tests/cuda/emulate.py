@@ -1,0 +1,148 @@
+"""Run a count down the CUDA path on a CPU, and print what happened as JSON.
+
+Each call to CuPy, cuCIM and dask-cuda is first bound against the real library's signature, and then carried
+out by NumPy, SciPy or a plain dask cluster. As with CuPy, device arrays refuse to mix with host arrays.
+"""
+
+import inspect
+import json
+import numbers
+import re
+import sys
+import types
+from collections import Counter
+
+import cupy
+import dask_cuda
+import numpy as np
+import torch
+from cucim.skimage import measure
+from phantoms import balls, scattered
+from scipy import ndimage
+
+import bigcount
+from bigcount import backend
+from bigcount.blockwise import cluster
+
+calls, moved = Counter(), Counter()
+
+
+def bind(name, real, *args, **kwargs):
+    calls[name] += 1
+    if isinstance(real, cupy.ufunc):
+        assert len(args) == real.nin, name
+    else:
+        signature(real).bind(*args, **kwargs)
+
+
+def signature(real):
+    try:
+        return inspect.signature(real)
+    except ValueError:  # Cython puts a compiled method's signature on the first line of its docstring
+        parameters = re.search(r"\((.*)\)", real.__doc__)[1]
+        return inspect.signature(eval(f"lambda {parameters}: None"))
+
+
+def to_numpy(value):
+    if isinstance(value, list | tuple):
+        return type(value)(map(to_numpy, value))
+    if isinstance(value, np.ndarray):
+        assert isinstance(value, DeviceArray), "a host array was given to the device"
+        return np.ndarray.view(value, np.ndarray)
+    return value
+
+
+def to_device(value):
+    if isinstance(value, tuple):
+        return tuple(map(to_device, value))
+    return value.view(DeviceArray) if isinstance(value, np.ndarray) else value
+
+
+def on_device(function, *args, **kwargs):
+    return to_device(function(*to_numpy(args), **{key: to_numpy(value) for key, value in kwargs.items()}))
+
+
+class DeviceArray(np.ndarray):
+    def __array_ufunc__(self, ufunc, method, *args, **kwargs):
+        return on_device(getattr(ufunc, method), *args, **kwargs)
+
+    def __array_function__(self, function, *_):
+        raise AssertionError(f"numpy.{function.__name__} was called on a device array")
+
+    def __getattribute__(self, name):
+        value = super().__getattribute__(name)
+        if name.startswith("_"):
+            return value
+        real = getattr(cupy.ndarray, name)
+        if not callable(value):
+            return value
+
+        def method(*args, **kwargs):
+            bind(f"ndarray.{name}", real, self, *args, **kwargs)
+            return on_device(getattr(np.ndarray, name), self, *args, **kwargs)
+
+        return method
+
+
+class Checked:
+    """A CuPy name that runs as its NumPy twin."""
+
+    def __init__(self, name, real, twin):
+        self.name, self.real, self.twin = name, real, twin
+
+    def __call__(self, *args, **kwargs):
+        bind(self.name, self.real, *args, **kwargs)
+        return on_device(self.twin, *args, **kwargs)
+
+    def __getattr__(self, name):
+        real, twin = getattr(self.real, name), getattr(self.twin, name)
+        return real if isinstance(real, type | numbers.Number) else Checked(f"{self.name}.{name}", real, twin)
+
+
+class CheckedCupy(types.ModuleType):
+    def __getattr__(self, name):
+        return getattr(Checked("cupy", cupy, np), name)
+
+    def asarray(self, array):
+        bind("cupy.asarray", cupy.asarray, array)
+        moved["volumes up"] += array.ndim == 3
+        return array.view(DeviceArray)
+
+    def asnumpy(self, array):
+        bind("cupy.asnumpy", cupy.asnumpy, array)
+        moved["values down"] += array.size
+        return to_numpy(array)
+
+
+def label(*args, real=measure.label, **kwargs):
+    bind("cucim.label", real, *args, **kwargs)
+    assert kwargs["return_num"]
+    labels, count = ndimage.label(to_numpy(args[0]), ndimage.generate_binary_structure(3, kwargs["connectivity"]))
+    return to_device(labels), count
+
+
+def cuda_cluster(real=dask_cuda.LocalCUDACluster, **kwargs):
+    bind("LocalCUDACluster", real, **kwargs)
+    # It hands on the options that it does not name, so those must be LocalCluster's.
+    assert set(kwargs) <= {*inspect.signature(real).parameters, *inspect.signature(cluster.LocalCluster).parameters}
+    assert kwargs["host"] == kwargs["dashboard_address"].split(":")[0] == "127.0.0.1"
+    return cluster._thread_cluster(1)
+
+
+def main():
+    image = balls((40, 90, 130), scattered((40, 90, 130))).astype(np.float32)
+    image[::7, ::9, :50:5] = np.nan
+    on_cpu = bigcount.count(image, diameter=10, device="cpu")
+
+    measure.label, dask_cuda.LocalCUDACluster, torch.cuda.device_count = label, cuda_cluster, lambda: 1
+    assert backend.choose_device("auto") == "cuda"
+    sys.modules["cupy"] = CheckedCupy("cupy")
+    backend.get_backend("cuda")
+    sys.modules["cupy"] = cupy
+    result = bigcount.count(image, diameter=10, device="cuda", block=1)
+    same = result.nuclei.equals(on_cpu.nuclei)
+    print(json.dumps({"calls": calls, "moved": moved, "summary": result.summary, "same_as_cpu": same}))
+
+
+if __name__ == "__main__":
+    main()

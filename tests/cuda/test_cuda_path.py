@@ -1,0 +1,41 @@
+import json
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from bigcount.backend import get_backend
+
+
+@pytest.fixture(scope="module")
+def emulated(root):
+    if "BIGCOUNT_CUDA_API" not in os.environ:
+        pytest.skip("BIGCOUNT_CUDA_API does not name a folder with CuPy, cuCIM and dask-cuda; scripts/test sets it")
+    path = os.pathsep.join([os.environ["BIGCOUNT_CUDA_API"], str(root / "tests")])
+    command = [sys.executable, root / "tests/cuda/emulate.py"]
+    run = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True, timeout=300)
+    assert run.returncode == 0, run.stderr
+    return json.loads(run.stdout.splitlines()[-1])
+
+
+def test_every_cuda_call_fits_the_real_signatures_and_the_table_is_the_cpus(emulated):
+    expected = {"LocalCUDACluster", "cucim.label", "cupy.from_dlpack", "cupy.bincount", "cupy.maximum.at", "cupy.where"}
+    assert expected <= set(emulated["calls"])
+    assert emulated["summary"]["count"] == 80
+    assert emulated["same_as_cpu"]
+
+
+def test_a_block_goes_up_once_and_only_sums_and_seams_come_down(emulated):
+    summary = emulated["summary"]
+    assert emulated["moved"]["volumes up"] == summary["blocks"] > 1
+    assert emulated["moved"]["values down"] < math.prod(summary["shape"]) / 100
+
+
+def test_torch_and_the_backend_share_memory(device):
+    tensor = torch.zeros(4, device=device)
+    array = get_backend(device).xp.from_dlpack(tensor)
+    torch.from_dlpack(array)[1] = 7
+    assert tensor[1] == 7

@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import ndimage
+
+from bigcount.synthetic.fields import smooth_noise
+from bigcount.synthetic.optics import Optics
+from bigcount.synthetic.placement import Packing
+from bigcount.synthetic.scene import simulate
+from bigcount.synthetic.stain import Stain
+
+
+@settings(max_examples=30)
+@given(seed=st.integers(0, 10**6))
+def test_any_random_scene_is_finite_and_has_one_core_for_each_nucleus(seed):
+    rng = np.random.default_rng(seed)
+    kinds = {"packing": Packing.random(rng), "look": Stain.random(rng), "optics": Optics.random(rng, 12)}
+    scene = simulate(rng, (36, 40, 44), 12, margin=1, **kinds)
+    assert np.isfinite(scene.image).all()
+    labels, count = ndimage.label(scene.distance > 0.5, np.ones((3, 3, 3)))
+    assert sorted(labels[*np.rint(scene.centres).astype(int).T]) == list(range(1, count + 1))
+
+
+def test_nuclei_have_the_diameter_asked_for_and_are_bright():
+    scene = simulate(np.random.default_rng(0), (64, 64, 64), 10, packing=Packing(fill=0.1), margin=6)
+    volume = (scene.distance > 0).sum() / len(scene.centres)
+    assert np.cbrt(6 * volume / np.pi) == pytest.approx(10, rel=0.06)
+    assert scene.image[scene.distance > 0.5].mean() == pytest.approx(1, abs=0.2)
+    assert np.median(scene.image) < 0.1
+
+
+def test_the_image_has_the_microscopes_sampling():
+    scene = simulate(np.random.default_rng(0), (40, 20, 20), 10, optics=Optics(step=(4, 1, 1)))
+    assert (scene.image.shape, scene.distance.shape) == ((10, 20, 20), (40, 20, 20))
+
+
+@pytest.mark.parametrize("sigma", [0.5, 3])
+def test_smooth_noise_has_unit_variance(sigma):
+    assert smooth_noise(np.random.default_rng(0), (80, 80, 80), sigma).std() == pytest.approx(1, abs=0.1)
