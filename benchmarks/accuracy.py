@@ -17,6 +17,7 @@ import bigcount
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="weights to score in place of the shipped ones")
+    parser.add_argument("--estimate", action="store_true", help="pass no option at all, not even the diameter")
     args = parser.parse_args()
     if "BIGCOUNT_DATA" not in os.environ:
         print("Skipped: BIGCOUNT_DATA does not name the folder of third-party data.")
@@ -26,7 +27,8 @@ def main() -> None:
         for row in csv.DictReader(index):
             diameter = [float(across) for across in row["diameter_vox_zyx"].split("/")]
             image = data / "nuclei" / row["name"] / "image.tif"
-            result = bigcount.count(image, spacing=1, diameter=diameter, model=args.model)
+            options = {} if args.estimate else {"spacing": 1, "diameter": diameter}
+            result = bigcount.count(image, model=args.model, **options)
             result.nuclei.to_csv(f"{tables}/{row['name']}.csv", index=False)
         subprocess.run([sys.executable, data.parent / "tools/score_nuclei.py", data / "nuclei", tables], check=True)
 

@@ -59,4 +59,8 @@ def _cuda_obstacle() -> str | None:
     # Unlike is_available(), this asks NVML and leaves CUDA untouched, as dask-cuda requires.
     if not torch.cuda.device_count():
         return "torch sees no GPU; check the NVIDIA driver and that torch is a CUDA build"
+    try:
+        get_backend("cuda")
+    except ImportError:
+        return "CuPy or cuCIM does not load; install the one of the cuda12 and cuda13 extras that matches torch"
     return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -19,6 +20,8 @@ _LOOPBACK = "127.0.0.1"
 @contextlib.contextmanager
 def local_client(device: Device, workers: int | None) -> Iterator[Client]:
     """Start ``workers`` threads, by default one a core, or as many GPU processes, by default one a GPU."""
+    # dask looks up the host's address to name its in-process connections, and warns where there is no network.
+    warnings.filterwarnings("ignore", "Couldn't detect a suitable IP address", RuntimeWarning)
     torch_threads = torch.get_num_threads()
     try:
         with (

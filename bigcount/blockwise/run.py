@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
-from distributed import Client, Future, as_completed
+import torch
+from distributed import Client, Future, KilledWorker, as_completed
 from numpy.typing import NDArray
 
+from bigcount.errors import BigcountError
 from bigcount.geometry import Box
 from bigcount.io.volume import StoredVoxels, Volume
 
@@ -47,6 +49,8 @@ def map_pieces(
                 return
             future = next(finished)
             yield running.pop(future), future.result()
+    except (KilledWorker, MemoryError, torch.OutOfMemoryError) as error:
+        raise BigcountError("A worker died or ran out of memory; pass fewer --workers or a smaller --block.") from error
     finally:
         client.cancel([shared, *running])
 

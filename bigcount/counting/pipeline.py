@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from distributed import Client
 from tqdm import tqdm
@@ -20,14 +21,16 @@ from bigcount.blockwise.cluster import local_client
 from bigcount.blockwise.run import Reader, count_slots, map_pieces
 from bigcount.blockwise.tiling import Tiling, plan_tiling
 from bigcount.counting.components import NO_CORES, BlockCores, Cores, find_cores
+from bigcount.counting.diameter import estimate_diameter
 from bigcount.counting.intensity import Intensity
 from bigcount.counting.merge import merge_cores
-from bigcount.counting.plan import PerAxis, Plan, make_plan, per_axis
+from bigcount.counting.plan import PerAxis, Plan, choose_spacing, choose_threshold, make_plan, per_axis
 from bigcount.counting.predict import predict, seen_from
+from bigcount.counting.readings import estimate_intensity
 from bigcount.counting.survey import survey
 from bigcount.counting.table import tabulate
 from bigcount.errors import BigcountError
-from bigcount.geometry import Box, as_shape, show
+from bigcount.geometry import Box, Lengths, as_shape, show
 from bigcount.io.results import FORMAT_VERSION, check_output, write_results
 from bigcount.io.sources import open_volume
 from bigcount.io.volume import Volume
@@ -67,7 +70,7 @@ def count(
         The path of a zarr array, an OME-Zarr image or a TIFF stack; or a (z, y, x) NumPy, zarr or dask array.
     diameter
         The width of a typical nucleus, one number or (z, y, x): in µm where the spacing is known, and in
-        voxels where it is not.
+        voxels where it is not. By default it is estimated.
     spacing
         The voxel size in µm, (z, y, x). By default it is read from the file.
     channel
@@ -104,25 +107,40 @@ def count(
     """
     volume = open_volume(source, channel)
     weights = load_model(SHIPPED if model is None else Path(model))
-    plan = make_plan(volume, weights, diameter=diameter, spacing=spacing, threshold=threshold)
+    spacing_um = choose_spacing(volume, spacing)
+    plan_for = functools.partial(make_plan, volume, weights, spacing_um, choose_threshold(weights, threshold))
+    plan = None if diameter is None else plan_for(diameter)
     asked_block = None if block is None else as_shape(map(math.ceil, per_axis("--block", block)))
     if workers is not None and client is not None:
         raise BigcountError("A client brings its own workers; pass either workers or client.")
     if workers is not None and not (isinstance(workers, numbers.Integral) and 1 <= workers <= _MAX_WORKERS):
         raise BigcountError(f"--workers must be a whole number from 1 to {_MAX_WORKERS}, not {workers}.")
     if out is not None:
-        check_output(Path(out), Path(source) if isinstance(source, str | os.PathLike) else None)
+        check_output(Path(out), volume.path)
     chosen = client.submit(choose_device, device, pure=False).result() if client else choose_device(device)
-    _announce(volume, plan, chosen)
+    _announce(volume, spacing_um, chosen)
 
     with contextlib.nullcontext(client) if client else local_client(chosen, workers) as runner:
+        if plan is None:
+            with tqdm(desc="Estimating the diameter", unit=" sizes", leave=False, disable=not progress) as bar:
+                voxels = estimate_diameter(runner, volume, weights, bar.update)
+            # Three digits, so that passing what is shown as --diameter repeats the run.
+            plan = plan_for([float(f"{length:.3g}") for length in np.multiply(voxels, spacing_um or 1)])
+        in_um = f"{show(plan.diameter)} µm, or " if spacing_um else ""
+        logger.info("Diameter  %s%s voxels%s", in_um, show(plan.diameter_voxels), " (estimated)" * (diameter is None))
         tiling = plan_tiling(plan.scale.model_shape, plan.tile, plan.scale.step, asked_block, count_slots(runner))
         with tqdm(desc="Sampling intensities", unit=" windows", leave=False, disable=not progress) as bar:
-            intensity = survey(runner, volume, plan.diameter_voxels, bar.update)
-        cores = _map_cores(runner, volume, plan, tiling, intensity, chosen, progress) if intensity else NO_CORES
+            intensity = estimate_intensity(survey(runner, volume, plan.diameter_voxels, bar.update))
+        if intensity:
+            logger.info("Levels    background %.5g, nucleus %.5g", intensity.background, intensity.nucleus)
+            cores = _map_cores(runner, volume, plan, tiling, intensity, chosen, progress)
+        else:
+            logger.warning("Nothing of this size stands out from the noise; check --diameter and --channel.")
+            cores = NO_CORES
 
     nuclei = tabulate(cores, plan)
     summary = _summarise(len(nuclei), volume, plan, tiling, intensity, chosen)
+    summary["diameter_estimated"] = diameter is None
     summary["model"] = {"path": model and os.fspath(model), "sha256": weights.sha256}
     if out is not None:
         write_results(Path(out), nuclei, summary)
@@ -146,12 +164,10 @@ def _block_cores(plan: Plan, intensity: Intensity, device: Device, block: Box, r
     return find_cores(backend, distance, int(plan.threshold * 255), block, plan.scale.model_shape)
 
 
-def _announce(volume: Volume, plan: Plan, device: Device) -> None:
+def _announce(volume: Volume, spacing_um: Lengths | None, device: Device) -> None:
     channel = f", channel {volume.channel}" if volume.channel else ""
     logger.info("Volume    %s voxels (z, y, x) of %s%s", show(volume.shape), volume.dtype.name, channel)
-    logger.info("Spacing   %s", f"{show(plan.spacing_um)} µm" if plan.spacing_um else "unknown: lengths are voxels")
-    in_um = f"{show(plan.diameter)} µm, or " if plan.spacing_um else ""
-    logger.info("Diameter  %s%s voxels", in_um, show(plan.diameter_voxels))
+    logger.info("Spacing   %s", f"{show(spacing_um)} µm" if spacing_um else "unknown: lengths are voxels")
     logger.info("Device    %s", device)
 
 

@@ -1,4 +1,4 @@
-"""Check the options against a volume, and settle everything that is known before a voxel is read."""
+"""Check the options against a volume, and settle all that decides the answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,24 +31,27 @@ class Plan:
     tile: Shape
 
 
-def make_plan(
-    volume: Volume, model: Model, *, diameter: PerAxis | None, spacing: PerAxis | None, threshold: float | None
-) -> Plan:
-    if spacing is None and volume.spacing_is_partial:
+def choose_spacing(volume: Volume, spacing: PerAxis | None) -> Lengths | None:
+    if spacing is not None:
+        return per_axis("--spacing", spacing)
+    if volume.spacing_is_partial:
         raise BigcountError(f"{volume.name} gives only part of its voxel size, or no unit; pass --spacing Z,Y,X in µm.")
-    spacing_um = volume.spacing_um if spacing is None else per_axis("--spacing", spacing)
-    if diameter is None:
-        unit = "µm" if spacing_um else "voxels"
-        raise BigcountError(f"The size of the nuclei is needed; pass --diameter with a typical one's width in {unit}.")
+    return volume.spacing_um
+
+
+def choose_threshold(model: Model, threshold: float | None) -> float:
+    if threshold is not None and not (isinstance(threshold, float | np.floating) and 0.01 <= threshold <= 0.99):
+        raise BigcountError(f"--threshold must lie between 0.01 and 0.99, not {threshold!r}.")
+    return float(threshold or model.settings.threshold)
+
+
+def make_plan(volume: Volume, model: Model, spacing_um: Lengths | None, threshold: float, diameter: PerAxis) -> Plan:
     lengths = per_axis("--diameter", diameter)
     voxels = as_lengths(length / step for length, step in zip(lengths, spacing_um or (1, 1, 1), strict=True))
     _check_size(volume, voxels, spacing_um)
-    if threshold is not None and not 0.01 <= threshold <= 0.99:
-        raise BigcountError(f"--threshold must lie between 0.01 and 0.99, not {threshold}.")
-
     scale = Scale.fit(volume.shape, voxels, model.settings.diameter)
     tile = choose_tile(scale.model_shape, scale.step, model.generator.stride)
-    return Plan(model, threshold or model.settings.threshold, spacing_um, lengths, voxels, scale, tile)
+    return Plan(model, threshold, spacing_um, lengths, voxels, scale, tile)
 
 
 def per_axis(option: str, given: PerAxis) -> Lengths:

@@ -1,18 +1,19 @@
 """What one window says of background, noise and nuclei, and the intensity scale that many windows give."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
+from bigcount.counting.blobs import NO_BLOBS, Blobs, find_blobs
 from bigcount.counting.intensity import Intensity
-from bigcount.geometry import Lengths
+from bigcount.geometry import Lengths, Shape
 
 _BINS_ACROSS = 4.5  # a window is binned until a nucleus is about this wide
-_SIGNIFICANT = 20  # the least contrast of a blob, in σ of the noise averaged over one nucleus
+_SIGNIFICANT = 10  # the least contrast of a blob, in σ of the noise averaged over one nucleus
 _NOISE_FLOOR = 80  # the least height of the scale, in the same unit
 
 
@@ -21,8 +22,7 @@ class Reading:
     voxels: int
     dark: float  #: the level of the darkest places
     noise: float  #: σ of the noise, averaged over one nucleus
-    heights: NDArray[np.float64]  #: the level at the top of each blob of about a nucleus's size
-    contrasts: NDArray[np.float64]  #: by how much each stands above its surroundings
+    blobs: Blobs
 
 
 @dataclass(frozen=True)
@@ -38,36 +38,38 @@ class Window:
     in_wide_areas: int  #: voxels
 
 
-def examine(voxels: NDArray[Any], diameter: Lengths) -> Window | None:
-    """Read a window, or return None if it is all one value."""
+def examine(voxels: NDArray[Any], diameter: Lengths, start: Shape = (0, 0, 0)) -> Window | None:
+    """Read the window that begins at ``start``, or return None if it is all one value."""
     usable = abs(voxels) < np.float64(1e37) if voxels.dtype.kind == "f" else np.ones(voxels.shape, bool)
     if not usable.any() or (values := voxels[usable]).min() == values.max():
         return None
     nonzero = voxels != 0
-    with_zeros = _read(voxels, usable, diameter)
+    with_zeros = _read(voxels, usable, diameter, start)
     if nonzero.all():
         return Window(with_zeros, with_zeros, with_zeros.voxels)
     area = [1, *(min(max(round(2.5 * d), 8), size) for d, size in zip(diameter[1:], voxels.shape[1:], strict=True))]
     wide = int((_bin(nonzero, area) == math.prod(area)).sum()) * math.prod(area)
-    return Window(with_zeros, _read(voxels, usable & nonzero, diameter), wide)
+    return Window(with_zeros, _read(voxels, usable & nonzero, diameter, start), wide)
 
 
-def blob_count(windows: list[Window]) -> int:
-    return sum(len(reading.heights) for reading in _readings(windows))
+def blobs_in(windows: list[Window]) -> Blobs:
+    return Blobs.join(reading.blobs for reading in _readings(windows))
 
 
 def estimate_intensity(windows: list[Window]) -> Intensity | None:
-    if not blob_count(windows):
+    """Return the scale, or None if nothing stands out from the noise."""
+    blobs = blobs_in(windows)
+    if not blobs:
         return None
     readings = [reading for reading in _readings(windows) if reading.voxels]
     voxels = [reading.voxels for reading in readings]
-    background = _quantile([reading.dark for reading in readings], 0.2, voxels)
+    dark = _quantile([reading.dark for reading in readings], 0.2, voxels)
     noise = _quantile([reading.noise for reading in readings], 0.75, voxels)
-    # Weighting by contrast lets neither many faint bumps nor a few bright grains set the scale.
-    heights = np.concatenate([reading.heights for reading in readings])
-    contrasts = np.concatenate([reading.contrasts for reading in readings])
-    height = max(_quantile(heights, 0.5, contrasts) - background, _quantile(contrasts, 0.5, contrasts))
-    return Intensity(background, background + max(height, _NOISE_FLOOR * noise))
+    # Places far darker than the surroundings of any nucleus are margins or medium, and would waste the range.
+    rise = max(blobs.typical(blobs.heights - blobs.floors), 2 * blobs.typical(blobs.contrasts))
+    background = max(dark, float(np.quantile(blobs.floors, 0.01)) - 2 * rise)
+    height = max(blobs.typical(blobs.heights) - background, blobs.typical(blobs.contrasts), _NOISE_FLOOR * noise)
+    return Intensity(background, background + height)
 
 
 def _readings(windows: list[Window]) -> list[Reading]:
@@ -76,13 +78,13 @@ def _readings(windows: list[Window]) -> list[Reading]:
     return [window.without_zeros if zeros_are_missing else window.with_zeros for window in windows]
 
 
-def _read(voxels: NDArray[Any], usable: NDArray[np.bool_], diameter: Lengths) -> Reading:
+def _read(voxels: NDArray[Any], usable: NDArray[np.bool_], diameter: Lengths, start: Shape) -> Reading:
     bins = [min(max(round(d / _BINS_ACROSS), 1), size) for d, size in zip(diameter, voxels.shape, strict=True)]
     across = np.divide(diameter, bins)
     counts, sums = _bin(usable, bins), _bin(np.where(usable, voxels, 0), bins)
     present = counts > math.prod(bins) / 2
     if not present.any():
-        return Reading(0, 0, 0, np.empty(0), np.empty(0))
+        return Reading(0, 0, 0, NO_BLOBS)
 
     def smooth(sigma: float) -> NDArray[np.float64]:
         total, weight = (
@@ -100,8 +102,9 @@ def _read(voxels: NDArray[Any], usable: NDArray[np.bool_], diameter: Lengths) ->
     )
     # The second term is the resolution of float32, in which the model sees the image.
     least = _SIGNIFICANT * noise + 1e-6 * abs(level)
-    blobs = (contrast == ndimage.maximum_filter(contrast, 3)) & (contrast > least)
-    return Reading(int(counts.sum()), float(np.quantile(level[present], 0.05)), noise, level[blobs], contrast[blobs])
+    blobs = find_blobs(np.where(present, level, np.nan), contrast, least, across)
+    dark = float(np.quantile(level[present], 0.05))
+    return Reading(int(counts.sum()), dark, noise, replace(blobs, places=blobs.places * bins + start))
 
 
 def _white_noise(image: NDArray[np.float64]) -> float:

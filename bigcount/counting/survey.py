@@ -1,4 +1,4 @@
-"""Find a volume's intensity scale from a sample of windows.
+"""Draw the sample of windows from which a volume's intensity scale is found.
 
 The windows and their order follow from the volume's shape and the nucleus size alone, never from chunks or
 blocks. The sample grows only while it has met too few nuclei.
@@ -14,8 +14,7 @@ import numpy as np
 from distributed import Client
 
 from bigcount.blockwise.run import Reader, count_slots, map_pieces
-from bigcount.counting.intensity import Intensity
-from bigcount.counting.readings import Window, blob_count, estimate_intensity, examine
+from bigcount.counting.readings import Window, blobs_in, examine
 from bigcount.geometry import Box, Lengths, Shape, as_shape
 from bigcount.io.volume import Volume
 
@@ -25,8 +24,8 @@ _ENOUGH_WINDOWS = 1024  # for a sample that has met any blob at all
 _TASK_VOXELS = 2**24
 
 
-def survey(client: Client, volume: Volume, diameter: Lengths, advance: Callable[[int], object]) -> Intensity | None:
-    """Return the intensity scale, or None if nothing in the whole volume stands out from its noise."""
+def survey(client: Client, volume: Volume, diameter: Lengths, advance: Callable[[int], object]) -> list[Window]:
+    """Return the sample. It holds no blob only if nothing in the whole volume stands out from its noise."""
     work = functools.partial(_examine_all, diameter)
     sample: dict[Box, Window] = {}
     seen = 0
@@ -35,12 +34,12 @@ def survey(client: Client, volume: Volume, diameter: Lengths, advance: Callable[
             sample |= {box: window for box, window in windows.items() if window}
             advance(len(windows))
         seen += len(boxes)
-        blobs = blob_count(list(sample.values()))
+        blobs = len(blobs_in(list(sample.values())))
         if blobs >= (1 if seen >= _ENOUGH_WINDOWS else _ENOUGH_BLOBS):
             break
         if not blobs and len(sample) > _LARGEST_ROUND:
             sample.clear()
-    return estimate_intensity([sample[box] for box in sorted(sample)])
+    return [sample[box] for box in sorted(sample)]
 
 
 def _rounds(shape: Shape, diameter: Lengths) -> Iterator[list[Box]]:
@@ -48,12 +47,16 @@ def _rounds(shape: Shape, diameter: Lengths) -> Iterator[list[Box]]:
     # Sides are powers of two, so that a window mostly lies within one chunk.
     sides = np.array([2 ** math.ceil(math.log2(max(4 * across, 32))) for across in diameter])
     grid = np.maximum(np.rint(np.divide(shape, sides)), 1).astype(int)
-    # RandomState, unlike Generator, gives the same order in every NumPy release.
-    order = np.random.RandomState(0).permutation(grid.prod())
+    # A stride that shares no factor with the number of windows visits each once. One that is an irrational
+    # share of every axis spreads any run of them evenly.
+    total = int(grid.prod())
+    start = int(np.ravel_multi_index((grid * (0.8192, 0.671, 0.5497)).astype(int), tuple(grid)))
+    stride = next(step for step in itertools.count(start) if math.gcd(step, total) == 1)
     done = 0
-    while done < len(order):
-        size = min(max(done, _FIRST_ROUND), _LARGEST_ROUND)
-        cells = np.column_stack(np.unravel_index(order[done : done + size], tuple(grid)))
+    while done < total:
+        size = min(max(done, _FIRST_ROUND), _LARGEST_ROUND, total - done)
+        order = [index * stride % total for index in range(done, done + size)]
+        cells = np.column_stack(np.unravel_index(order, tuple(grid)))
         stops = np.where(cells == grid - 1, shape, (cells + 1) * sides)
         yield [Box(as_shape(start), as_shape(stop)) for start, stop in zip(cells * sides, stops, strict=True)]
         done += size
@@ -67,9 +70,9 @@ def _tasks(boxes: list[Box], chunks: Shape, slots: int) -> Iterator[tuple[Reads,
     groups = defaultdict(list)
     for box in boxes:
         groups[box.snap(chunks), box.snap((256, 512, 512))].append(box)
-    reads = ((functools.reduce(Box.hull, group), group) for group in groups.values())
-    voxels = max(functools.reduce(Box.hull, group).size for group in groups.values())
-    per_task = max(min(len(groups) // (2 * slots), _TASK_VOXELS // voxels), 1)
+    hulls = {functools.reduce(Box.hull, group): group for group in groups.values()}
+    per_task = max(min(len(hulls) // (2 * slots), _TASK_VOXELS // max(hull.size for hull in hulls)), 1)
+    reads = iter(hulls.items())
     while task := dict(itertools.islice(reads, per_task)):
         yield task, list(task)
 
@@ -78,5 +81,5 @@ def _examine_all(diameter: Lengths, reads: Reads, read: Reader) -> dict[Box, Win
     windows: dict[Box, Window | None] = {}
     for hull, boxes in reads.items():
         voxels = read(hull)
-        windows |= {box: examine(voxels[box.within(hull)], diameter) for box in boxes}
+        windows |= {box: examine(voxels[box.within(hull)], diameter, box.start) for box in boxes}
     return windows

@@ -1,6 +1,7 @@
 """Open whatever the user gave as a volume."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,18 @@ import zarr
 from bigcount.errors import BigcountError
 from bigcount.io.tiff_reader import read_tiff
 from bigcount.io.volume import Image, Volume, to_volume, unreadable
-from bigcount.io.zarr_reader import assumed_axes, describe_zarr, is_zarr, read_zarr
+from bigcount.io.zarr_reader import assumed_axes, describe_zarr, is_zarr, local_path, read_zarr
 
 
 def open_volume(source: Any, channel: str | int | None = None) -> Volume:
     """Open a path, or a NumPy, zarr or dask array, without reading its voxels."""
+    if isinstance(source, zarr.Array | zarr.Group):
+        source = local_path(source) or source
+    if isinstance(source, np.ma.MaskedArray):
+        source = np.ma.filled(source.astype(np.float32), np.nan)
     if isinstance(source, str | os.PathLike):
+        if "://" in str(source):
+            raise BigcountError(f"{source} is not on a local disk; download it, or pass an open zarr array in Python.")
         return to_volume(_read(Path(source)), channel, stored=True)
     if isinstance(source, zarr.Array | zarr.Group):
         return to_volume(describe_zarr(str(source.store_path), source), channel, stored=True)
@@ -37,9 +44,11 @@ def _read(path: Path) -> Image:
         if path.is_file():
             with path.open("rb") as file:
                 if file.read(2) in (b"II", b"MM"):
-                    return read_tiff(path)
+                    return replace(read_tiff(path), paths=(path.resolve(),))
     except BigcountError:
         raise
     except Exception as error:  # broken metadata makes a parser raise almost anything
         raise unreadable(str(path), error) from error
-    raise BigcountError(f"{path} is not a zarr array, an OME-Zarr image or a TIFF stack; convert it to one of those.")
+    remedy = "unzip it" if path.suffix.lower() == ".zip" else "convert it to one of those"
+    remedy = "name one of those, or join its slices into a stack" if path.is_dir() else remedy
+    raise BigcountError(f"{path} is not a zarr array, an OME-Zarr image or a TIFF stack; {remedy}.")

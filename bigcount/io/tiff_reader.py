@@ -54,15 +54,18 @@ class PagedTiff:
 
 def read_tiff(path: Path) -> Image:
     with _refusing_damage(path), tifffile.TiffFile(path) as tiff:
+        if "<BinaryOnly" in (tiff.ome_metadata or ""):
+            raise BigcountError(f"{path} is one part of an OME-TIFF set; give its master file, or export one stack.")
         first = tiff.series[0]
-        # Other single pages are thumbnails and labels.
-        stack = [series for series in tiff.series if series.shape == first.shape or series.size > series.keyframe.size]
-        steps, channels = _ome_metadata(tiff) if tiff.is_ome else (_imagej_steps(tiff), [])
+        # Single pages of another size are thumbnails and labels.
+        stack = [s for s in tiff.series if s.keyframe.shape == first.keyframe.shape or s.size > s.keyframe.size]
+        steps, channels = _ome_metadata(tiff) if tiff.is_ome else (_tagged_steps(tiff), [])
         shape, axes = first.shape, first.axes.lower().replace("s", "c")
         if len(stack) > 1:  # planes that were appended one by one are a series each
-            if tiff.is_ome or any(series.axes != "YX" or series.dtype != first.dtype for series in stack):
+            plane = (first.keyframe.imagelength, first.keyframe.imagewidth)
+            if tiff.is_ome or any(s.size > math.prod(plane) or s.dtype != first.dtype for s in stack):
                 raise BigcountError(f"{path} holds {len(stack)} separate images; save the volume as one stack.")
-            shape, axes = (len(stack), *shape), "zyx"
+            shape, axes = (len(stack), *plane), "zyx"
         if "z" not in axes:  # a stack that says nothing of its axes
             unnamed = [i for i, axis in enumerate(axes) if axis in "qi" and shape[i] > 1]
             axes = "".join("z" if [i] == unnamed[-1:] else axis for i, axis in enumerate(axes))
@@ -109,15 +112,20 @@ def _refusing_damage(path: Path) -> Iterator[None]:
             raise unreadable(str(path), errors[0])
 
 
-def _imagej_steps(tiff: tifffile.TiffFile) -> tuple[tuple[float, str | None] | None, ...]:
-    """Read an ImageJ calibration. Resolution tags without one are mostly a printer's 72 dpi, and are ignored."""
-    metadata = tiff.imagej_metadata or {}
-    unit = metadata.get("unit")
-    per_x, per_y = tiff.pages.first.resolution
+def _tagged_steps(tiff: tifffile.TiffFile) -> tuple[tuple[float, str | None] | None, ...]:
+    """Read ImageJ's calibration, which tifffile's own files imitate, or else the resolution tags."""
+    metadata = tiff.imagej_metadata or (tiff.shaped_metadata or [{}])[0]
+    unit, page = metadata.get("unit"), tiff.pages.first
+    per_x, per_y = page.resolution
+    # Tags in inches, or as coarse as a printer's, are placeholders.
+    if not unit and page.resolutionunit == tifffile.RESUNIT.CENTIMETER and per_x > 500:
+        unit = "cm"
+    calibrated = bool(unit or tiff.is_imagej)
+    depth = metadata.get("spacing")
     return (
-        (float(metadata["spacing"]), metadata.get("zunit", unit)) if "spacing" in metadata else None,
-        (1 / per_y, metadata.get("yunit", unit)) if metadata and per_y else None,
-        (1 / per_x, unit) if metadata and per_x else None,
+        (depth, metadata.get("zunit", metadata.get("unit"))) if isinstance(depth, int | float) else None,
+        (1 / per_y, metadata.get("yunit", unit)) if calibrated and per_y else None,
+        (1 / per_x, unit) if calibrated and per_x else None,
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,11 +33,14 @@ class Image:
     chunks: tuple[int, ...]  #: the pieces in which it is stored
     steps: tuple[tuple[float, str | None] | None, ...] = (None, None, None)  #: voxel size and unit in z, y, x
     channels: Sequence[str] = ()
+    #: On a local disk: its file or outermost folder, then any other files that must be there for a read to be true.
+    paths: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)
 class Volume:
     name: str
+    path: Path | None  #: the file or folder that holds it, if it is on a local disk
     voxels: Any  #: z, y, x: a NumPy array, a dask array or a ``StoredVoxels``
     shape: Shape
     dtype: np.dtype[Any]
@@ -55,10 +59,14 @@ class StoredVoxels:
 
     def __getitem__(self, box: tuple[slice, ...]) -> NDArray[Any]:
         try:
-            return np.asarray(_select(self.image, self.fixed, box))
+            voxels = np.asarray(_select(self.image, self.fixed, box))
         except Exception as error:  # each codec and file system raises its own kind
             where = ", ".join(f"{axis} {part.start}:{part.stop}" for axis, part in zip("zyx", box, strict=True))
             raise unreadable(f"{self.image.name} at {where}", error) from error
+        # To zarr, a store that is not there is one whose chunks are all empty.
+        if not all(path.exists() for path in self.image.paths):
+            raise BigcountError(f"A worker cannot see {self.image.paths[0]}; keep it where all workers can read it.")
+        return voxels
 
 
 def unreadable(name: str, cause: object) -> BigcountError:
@@ -69,11 +77,18 @@ def unreadable(name: str, cause: object) -> BigcountError:
 def to_volume(image: Image, channel: str | int | None, *, stored: bool) -> Volume:
     """Pick a channel, and refuse an image that is not one volume of numbers."""
     dtype = np.dtype(image.array.dtype)
-    if dtype.kind not in "buif":
-        raise BigcountError(f"{image.name} holds {dtype} values; give a volume of integers or floats.")
+    if dtype.kind not in "buif" or dtype.itemsize > 8:
+        raise BigcountError(f"{image.name} holds {dtype} values; give a volume of integers or floats of up to 64 bits.")
     sizes = list(zip(image.axes, image.array.shape, strict=True))
     spatial = [dict(sizes).get(axis, 1) for axis in "zyx"]
     if min(spatial) < 2 or any(size == 0 for _, size in sizes):
+        others = {"c": "channels or colours", "t": "time points"}
+        labelled = [f"{size} {others[axis]}" for axis, size in sizes if axis in others and size > 1 and spatial[0] == 1]
+        if labelled:
+            raise BigcountError(
+                f"{image.name} is not a 3D volume, since its planes are labelled as {' and '.join(labelled)}; "
+                "if they are depths, save it with that axis labelled z."
+            )
         raise BigcountError(
             f"{image.name} is not a 3D volume (its axes are {image.axes or 'none'}, of size "
             f"{show(image.array.shape) or 1}); give a z-stack of several planes."
@@ -91,6 +106,7 @@ def to_volume(image: Image, channel: str | int | None, *, stored: bool) -> Volum
     known = [length for length in lengths if length]
     return Volume(
         name=image.name,
+        path=image.paths[0] if image.paths else None,
         voxels=StoredVoxels(image, fixed) if stored else _select(image, fixed, (slice(None),) * 3),
         shape=as_shape(spatial),
         dtype=dtype,

@@ -1,37 +1,60 @@
 """Plain zarr arrays, and OME-Zarr images of versions 0.4 and 0.5 at full resolution."""
 
+import itertools
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import zarr
+from zarr.storage import LocalStore
 
 from bigcount.errors import BigcountError
 from bigcount.io.volume import Image
 
 _AXIS_OF_TYPE = {"channel": "c", "time": "t"}
-_AXIS_OF_NAME = {"z": "z", "y": "y", "x": "x", "c": "c", "channel": "c", "t": "t", "time": "t"}
+_AXIS_OF_NAME = {
+    **dict.fromkeys(["z", "plane", "planes", "slice", "slices", "depth"], "z"),
+    **dict.fromkeys(["y", "row", "rows", "height"], "y"),
+    **dict.fromkeys(["x", "col", "cols", "column", "columns", "width"], "x"),
+    **dict.fromkeys(["c", "ch", "channel", "channels"], "c"),
+    **dict.fromkeys(["t", "time", "timepoint", "frame", "frames"], "t"),
+}
 
 
 def is_zarr(path: Path) -> bool:
-    return any((path / name).is_file() for name in ("zarr.json", ".zarray", ".zgroup"))
+    return _metadata_file(path) is not None
+
+
+def _metadata_file(path: Path) -> Path | None:
+    return next((path / name for name in ("zarr.json", ".zarray", ".zgroup") if (path / name).is_file()), None)
 
 
 def read_zarr(path: Path) -> Image:
-    node = zarr.open(path.absolute(), mode="r")
-    if isinstance(node, zarr.Array) and is_zarr(parent := path.absolute().parent):
-        # One level of an OME-Zarr image: its axes and spacing are in the group above.
-        group = zarr.open_group(parent, mode="r")
-        if any(level["path"] == path.name for level in _multiscale(group).get("datasets", ())):
-            return _read_ome(str(path), group, path.name)
-    return describe_zarr(str(path), node)
+    place = path.resolve()
+    # It may be one level of an OME-Zarr image, whose axes and spacing are in a group above.
+    for folder in itertools.takewhile(is_zarr, place.parents):
+        group, level = zarr.open(folder, mode="r"), place.relative_to(folder).as_posix()
+        if isinstance(group, zarr.Group) and any(d["path"] == level for d in _multiscale(group).get("datasets", ())):
+            image = _read_ome(str(path), group, level)
+            break
+    else:
+        image = describe_zarr(str(path), zarr.open(place, mode="r"))
+    metadata = _metadata_file(local_path(image.array) or place)
+    return replace(image, paths=(place, metadata or place))
+
+
+def local_path(node: zarr.Array[Any] | zarr.Group) -> Path | None:
+    return node.store.root / node.path if isinstance(node.store, LocalStore) else None
 
 
 def describe_zarr(name: str, node: zarr.Array[Any] | zarr.Group) -> Image:
     if isinstance(node, zarr.Array):
-        stated: Any = getattr(node.metadata, "dimension_names", None) or node.attrs.get("_ARRAY_DIMENSIONS")
-        axes = "".join(_AXIS_OF_NAME.get(str(axis).lower(), "?") for axis in stated or ())
-        return Image(name, node, axes if axes.strip("?") else assumed_axes(node.ndim), node.chunks)
+        attributes: Any = node.attrs
+        stated = getattr(node.metadata, "dimension_names", None)
+        axes = "".join(map(_axis, stated or attributes.get("_ARRAY_DIMENSIONS") or attributes.get("axes") or ()))
+        named = len(axes) == node.ndim and axes.strip("?")
+        return Image(name, node, axes if named else assumed_axes(node.ndim), node.chunks)
     if multiscale := _multiscale(node):
         return _read_ome(name, node, multiscale["datasets"][0]["path"])
     members = sorted(key for key in node if key != "OME")
@@ -39,6 +62,13 @@ def describe_zarr(name: str, node: zarr.Array[Any] | zarr.Group) -> Image:
         inside = f"add one of {', '.join(members[:10])} to the path" if members else "give one that holds a volume"
         raise BigcountError(f"{name} is a zarr group, not one image; {inside}.")
     return describe_zarr(f"{name}/{members[0]}", node[members[0]])
+
+
+def _axis(stated: Any) -> str:
+    """Return the letter of an axis that is given by its name, or as OME-Zarr describes one."""
+    if isinstance(stated, dict):
+        return _AXIS_OF_TYPE.get(stated.get("type", "")) or _axis(stated.get("name"))
+    return _AXIS_OF_NAME.get(str(stated).lower(), "?")
 
 
 def assumed_axes(ndim: int) -> str:
@@ -60,7 +90,7 @@ def _read_ome(name: str, group: zarr.Group, level_path: str) -> Image:
     if not isinstance(array, zarr.Array) or "coordinateSystems" in multiscale:
         raise BigcountError(f"{name} is not OME-Zarr 0.4 or 0.5; convert it to one of those.")
     described = [{"name": a} if isinstance(a, str) else a for a in multiscale.get("axes", "tczyx"[-array.ndim :])]
-    axes = "".join(_AXIS_OF_TYPE.get(a.get("type", "")) or _AXIS_OF_NAME.get(a["name"].lower(), "?") for a in described)
+    axes = "".join(map(_axis, described))
 
     level = next(level for level in multiscale["datasets"] if level["path"] == level_path)
     scale = np.ones(array.ndim)

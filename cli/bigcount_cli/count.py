@@ -10,13 +10,13 @@ from bigcount_cli.options import device_option, per_axis
 
 
 @click.command()
-@click.argument("source", metavar="INPUT", type=click.Path(path_type=Path))
+@click.argument("source", metavar="INPUT", type=click.Path())
 @click.option("-o", "--out", required=True, type=click.Path(path_type=Path), help="Folder for the results.")
 @click.option(
     "--diameter",
     metavar="D|Z,Y,X",
     callback=per_axis,
-    help="Width of a typical nucleus: in µm where the spacing is known, and in voxels where it is not.",
+    help="Width of a typical nucleus: µm where the spacing is known, voxels otherwise.  [default: estimated]",
 )
 @click.option("--spacing", metavar="Z,Y,X", callback=per_axis, help="Voxel size in µm.  [default: from the file]")
 @click.option("--channel", metavar="NAME|INDEX", help="The nuclear stain, where there are several channels.")
@@ -26,7 +26,7 @@ from bigcount_cli.options import device_option, per_axis
 @device_option
 @click.option("--workers", type=int, help="Number of threads, or of GPUs.  [default: all]")
 @click.option("--json", "as_json", is_flag=True, help="Print summary.json in place of the count.")
-def count(source: Path, as_json: bool, **options: Any) -> None:
+def count(source: str, as_json: bool, **options: Any) -> None:
     """Count the nuclei in a zarr array, an OME-Zarr image or a TIFF stack.
 
     Writes nuclei.csv and summary.json to the output folder.

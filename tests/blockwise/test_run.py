@@ -5,6 +5,7 @@ import psutil
 import pytest
 import torch
 
+from bigcount import BigcountError
 from bigcount.blockwise.cluster import local_client
 from bigcount.blockwise.run import map_pieces
 from bigcount.geometry import Box
@@ -31,6 +32,11 @@ def test_each_piece_reads_its_own_voxels_and_few_are_under_way():
 def test_a_failed_piece_ends_the_run():
     with local_client("cpu", 1) as client, pytest.raises(ZeroDivisionError):
         list(map_pieces(client, open_volume(IMAGE), lambda n, _: 1 / n, [(n, [Box.of((1, 1, 1))]) for n in (1, 0, 2)]))
+
+
+def test_running_out_of_memory_names_the_remedy():
+    with local_client("cpu", 1) as client, pytest.raises(BigcountError, match="smaller --block"):
+        list(map_pieces(client, open_volume(IMAGE), lambda n, _: np.empty(n), [(2**58, [Box.of((1, 1, 1))])]))
 
 
 def test_a_local_cluster_listens_on_loopback_only(device):

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from phantoms import assert_found, balls, scattered
 from scipy import ndimage
+from scipy.spatial.distance import cdist
 
 from bigcount import BigcountError
 from bigcount.blockwise.tiling import plan_tiling
@@ -135,6 +136,8 @@ SPOILERS = {
     "largest float": lambda image: with_bad_voxels(image, np.finfo(float).max, 0.001),
     "nan margins": lambda image: np.pad(image, 30, constant_values=np.nan),
     "zero margins": lambda image: np.pad(image, ((9, 0), (70, 21), (0, 100))),
+    "far darker margins": lambda image: np.pad(image, 20, constant_values=-9999),
+    "masked margins": lambda image: np.ma.masked_equal(np.pad(image, 20, constant_values=65535), 65535),
     "negative values": lambda image: image - 20_000,
     "tiny values": lambda image: image * 1e-9,
     "float16": lambda image: image.astype(np.float16),
@@ -156,6 +159,30 @@ def test_nuclei_of_other_sizes(count, diameter):
     shape = tuple(round(size * across / 10) for size, across in zip((48, 64, 64), diameter, strict=True))
     image = balls(shape, centres, diameter=diameter, blur=0.5)
     assert_found(count(image, diameter=diameter), centres, within=max(diameter) / 5 + 0.5)
+
+
+@pytest.mark.parametrize("where", [np.s_[29:35, 29:35, 29:35], np.s_[31:33, 31:33, 31:33], np.s_[32]])
+def test_something_saturated_does_not_hide_the_nuclei(count, where):
+    centres = scattered((64, 64, 64), jitter=1)
+    image = balls((64, 64, 64), centres, brightness=300, noise=10)
+    image[where] = 65535
+    found = count(image, diameter=10).nuclei[["z", "y", "x"]]
+    clear = centres[abs(centres[:, 0] - 32) > 16]
+    assert cdist(clear, found).min(axis=1).max() <= 1
+    assert len(found) <= len(centres) + 1
+
+
+def test_faint_nuclei_in_bright_tissue_in_a_dark_medium(count):
+    centres = scattered((48, 64, 64))
+    image = balls((88, 104, 104), centres + 20, background=100, brightness=200, noise=10)
+    image[15:-15, 15:-15, 15:-15] += 2000
+    assert_found(count(image, diameter=10), centres + 20)
+
+
+@pytest.mark.parametrize("pitch", [6, 8])
+def test_tiny_sharp_nuclei_are_not_taken_for_noise(count, pitch):
+    centres = scattered((48, 48, 48), pitch=pitch, jitter=0)
+    assert count(balls((48, 48, 48), centres, diameter=3, blur=0, noise=5), diameter=3).count == len(centres)
 
 
 def test_a_binary_mask_is_counted(count):

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import zarr
 from phantoms import balls
 
 import bigcount
@@ -25,6 +26,16 @@ def test_a_threshold_above_a_score_drops_the_nucleus():
     assert bigcount.count(IMAGE, diameter=(5, 10, 10), threshold=min(score + 0.01, 0.99)).count == 0
 
 
+def test_numpy_numbers_are_options_too(tmp_path):
+    options = {"diameter": np.array([5, 10, 10]), "threshold": np.float32(0.5), "workers": np.int64(1)}
+    assert bigcount.count(IMAGE, **options, out=tmp_path).summary["threshold"] == 0.5
+
+
+def test_results_are_not_written_into_an_open_zarr_array(tmp_path):
+    with pytest.raises(bigcount.BigcountError, match="inside the input"):
+        bigcount.count(zarr.create_array(tmp_path, data=IMAGE), diameter=10, out=tmp_path / "out")
+
+
 def test_the_input_is_left_as_it_was():
     image = IMAGE.astype(np.float32)
     bigcount.count(image, diameter=9)
@@ -34,7 +45,6 @@ def test_the_input_is_left_as_it_was():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"diameter": None}, "pass --diameter"),
         ({"diameter": 0}, "--diameter must be one positive number"),
         ({"diameter": (5, 5)}, "--diameter must be"),
         ({"diameter": np.nan}, "--diameter must be"),
@@ -45,6 +55,7 @@ def test_the_input_is_left_as_it_was():
         ({"block": (0, 8, 8)}, "--block must be"),
         ({"threshold": 0}, "--threshold must"),
         ({"threshold": np.nan}, "--threshold must"),
+        ({"threshold": "0.5"}, "--threshold must"),
         ({"workers": 0}, "--workers must"),
         ({"workers": 1.5}, "--workers must"),
         ({"device": "tpu"}, "no device 'tpu'"),

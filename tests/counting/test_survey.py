@@ -3,6 +3,7 @@ import pytest
 from phantoms import balls, scattered
 
 from bigcount.blockwise.cluster import local_client
+from bigcount.counting.readings import estimate_intensity
 from bigcount.counting.survey import survey
 from bigcount.io.sources import open_volume
 
@@ -11,7 +12,7 @@ from bigcount.io.sources import open_volume
 def sample():
     def run(image):
         windows = []
-        return survey(client, open_volume(image), (10, 10, 10), windows.append), sum(windows)
+        return estimate_intensity(survey(client, open_volume(image), (10, 10, 10), windows.append)), sum(windows)
 
     with local_client("cpu", 2) as client:
         yield run
@@ -22,9 +23,9 @@ def tissue():
     return balls((64, 64, 64), scattered((64, 64, 64)), background=2000, brightness=600)
 
 
-@pytest.mark.parametrize("margin", [0, 45])
-def test_the_scale_runs_from_background_to_nucleus_whatever_the_zero_margin(sample, tissue, margin):
-    intensity, _ = sample(np.pad(tissue, margin))
+@pytest.mark.parametrize(("margin", "fill"), [(0, 0), (45, 0), (25, 65535)])
+def test_the_scale_runs_from_background_to_nucleus_whatever_the_margin(sample, tissue, margin, fill):
+    intensity, _ = sample(np.pad(tissue, margin, constant_values=fill))
     assert intensity.background == pytest.approx(2000, abs=20)
     assert intensity.nucleus == pytest.approx(2550, abs=80)
 
@@ -34,9 +35,10 @@ def test_a_zero_background_is_no_margin(sample):
     assert intensity.background == pytest.approx(0, abs=20)
 
 
-def test_one_bright_grain_does_not_set_the_scale(sample, tissue):
+@pytest.mark.parametrize("side", [2, 6, 16, 30])
+def test_one_bright_object_does_not_set_the_scale(sample, tissue, side):
     dirty = tissue.copy()
-    dirty[14:19, 14:19, 14:19] = 30_000
+    dirty[14 : 14 + side, 14 : 14 + side, 14 : 14 + side] = 65_535
     assert sample(dirty)[0].nucleus == pytest.approx(2550, abs=80)
 
 

@@ -135,11 +135,11 @@ def main():
     on_cpu = bigcount.count(image, diameter=10, device="cpu")
 
     measure.label, dask_cuda.LocalCUDACluster, torch.cuda.device_count = label, cuda_cluster, lambda: 1
-    assert backend.choose_device("auto") == "cuda"
     sys.modules["cupy"] = CheckedCupy("cupy")
     backend.get_backend("cuda")
     sys.modules["cupy"] = cupy
-    result = bigcount.count(image, diameter=10, device="cuda", block=1)
+    result = bigcount.count(image, diameter=10, block=1)
+    assert result.summary["device"] == "cuda"
     same = result.nuclei.equals(on_cpu.nuclei)
     print(json.dumps({"calls": calls, "moved": moved, "summary": result.summary, "same_as_cpu": same}))
 

@@ -55,8 +55,9 @@ def test_tiff_stacks_are_read_whatever_their_name(tmp_path, kind):
     assert not volume.spacing_is_partial
 
 
-def test_a_tiff_written_plane_by_plane_is_a_stack(tmp_path):
-    for plane in VOXELS:
+@pytest.mark.parametrize("planes", [VOXELS, VOXELS[:, None]])
+def test_a_tiff_written_plane_by_plane_is_a_stack(tmp_path, planes):
+    for plane in planes:
         tifffile.imwrite(tmp_path / "a.tif", plane, append=True)
     assert_reads(open_volume(tmp_path / "a.tif"))
 
@@ -72,8 +73,9 @@ def test_a_truncated_tiff_is_refused_on_opening(tmp_path, kind):
             open_volume(path)
 
 
-def test_a_tiff_with_two_stacks_is_refused(tmp_path):
-    for stack in (VOXELS, VOXELS[:, :20]):
+@pytest.mark.parametrize("second", [VOXELS[:, :20], VOXELS[0]])
+def test_a_tiff_with_more_than_one_stack_is_refused(tmp_path, second):
+    for stack in (VOXELS, second):
         tifffile.imwrite(tmp_path / "a.tif", stack, append=True)
     with pytest.raises(BigcountError, match="2 separate images"):
         open_volume(tmp_path / "a.tif")
@@ -156,6 +158,38 @@ def test_what_is_no_volume_is_refused(source, cause):
         open_volume(source)
 
 
+def test_a_store_that_is_gone_does_not_read_as_zeros(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    volume = open_volume(zarr.create_array("a.zarr", data=VOXELS))
+    monkeypatch.chdir(tmp_path.parent)
+    assert_reads(volume)
+    (tmp_path / "a.zarr").rename(tmp_path / "b.zarr")
+    (tmp_path / "a.zarr").mkdir()  # as an empty mount point
+    with pytest.raises(BigcountError, match="cannot see"):
+        volume.voxels[PART]
+
+
+def test_a_level_keeps_its_spacing_however_it_is_reached(tmp_path):
+    write_ome_zarr(tmp_path / "a.zarr", VOXELS, "zyx", [2, 1, 1])
+    (tmp_path / "link").symlink_to(tmp_path / "a.zarr/0")
+    for level in (tmp_path / "link", zarr.open(tmp_path / "a.zarr")["0"]):
+        assert open_volume(level).spacing_um == (2, 1, 1)
+
+
+def test_axes_go_by_their_common_names():
+    assert_reads(open_volume(zarr.create_array({}, data=VOXELS.T, dimension_names=["col", "row", "plane"])))
+    for names in ({"dimension_names": ["channels", "height", "width"]}, {"attributes": {"axes": ["c", "y", "x"]}}):
+        with pytest.raises(BigcountError, match="labelled as 5 channels"):
+            open_volume(zarr.create_array({}, data=VOXELS, **names))
+
+
+def test_calibrations_outside_imagej_and_ome_are_not_lost(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", VOXELS, resolution=(2, 2), metadata={"spacing": 3, "unit": "um"})
+    assert open_volume(tmp_path / "a.tif").spacing_um == (3, 0.5, 0.5)
+    tifffile.imwrite(tmp_path / "b.tif", VOXELS, resolution=(2e4, 2e4), resolutionunit="CENTIMETER")
+    assert open_volume(tmp_path / "b.tif").spacing_is_partial
+
+
 def test_broken_zarr_metadata_is_refused(tmp_path):
     (tmp_path / "zarr.json").write_text('{"zarr_format": 3, "node_')
     with pytest.raises(BigcountError, match="Cannot read"):
@@ -188,6 +222,8 @@ def test_files_from_real_software(data, name, channel, shape, spacing):
     [
         ("imagej/cyx_not_a_volume.tif", "not a 3D volume"),
         ("imagej/tyx_not_a_volume.tif", "not a 3D volume"),
+        ("ometiff/multifile_master/multifile-Z2.ome.tiff", "master file"),
+        ("slices/em_series", "join its slices"),
         ("imagej/tzcyx.tif", "2 time points"),
         ("omezarr/v05_idr_4007801_metadata_only.zarr", "532 time points"),
     ],
