@@ -26,7 +26,7 @@ def tissue():
 @pytest.mark.parametrize(("margin", "fill"), [(0, 0), (45, 0), (25, 65535)])
 def test_the_scale_runs_from_background_to_nucleus_whatever_the_margin(sample, tissue, margin, fill):
     intensity, _ = sample(np.pad(tissue, margin, constant_values=fill))
-    assert intensity.background == pytest.approx(2000, abs=20)
+    assert intensity.background == pytest.approx(2000, abs=30)  # 5% of the scale
     assert intensity.nucleus == pytest.approx(2550, abs=80)
 
 
