@@ -3,7 +3,6 @@
 import atexit
 import gc
 import logging
-import os
 import sys
 
 import click
@@ -21,8 +20,6 @@ def cli() -> None:
 
 
 def main() -> None:
-    # On Linux, torch then takes large tensors in huge pages, and spends far less time on page faults.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Importing torch and dask makes many lasting objects. Searching them for cycles again and again,
     # and once more at exit, would take a quarter of the start-up time.
     gc.set_threshold(200_000)
