@@ -35,7 +35,7 @@ _FLATNESSES = (0, 3, 6, 9)  # and how much less in z: down to an eighth
 _PLACES = (0.4, 0.55, 0.7)  # probes lie around the blobs at these quantiles of contrast
 _PROBE_NUCLEI = 5  # the side of a probe, in diameters
 _TALL = 153  # 0.6 on the distance map
-_WIDEST = 1.2  # a diameter, in widths at half maximum
+_BOUNDS = np.array([[0.95], [1.2]])  # the least and the greatest diameter, in widths at half maximum
 _CONVINCING, _TOO_VAGUE = 0.07, 0.015  # sharpness; the right size gives about 0.15
 
 
@@ -84,8 +84,9 @@ def estimate_diameter(client: Client, volume: Volume, model: Model, advance: Cal
         raise BigcountError(f"No size of nucleus stands out in {volume.name}; check --channel, or pass --diameter.")
     near = [guess for guess in around if guess in sharpness]
     centre = np.average(near, axis=0, weights=[sharpness[guess] ** 6 for guess in near])
-    # The model takes small, well separated nuclei for dividing ones, and is as sure of them. Their width tells.
-    centre = np.minimum(centre, _STEPS_PER_OCTAVE * np.log2(np.maximum(_WIDEST * widths[best], (1.5, 3))))
+    # On clean images the model is sure over a wide range of sizes. The width of what it found narrows that down.
+    if widths[best].all():
+        centre = np.clip(centre, *_STEPS_PER_OCTAVE * np.log2(np.maximum(_BOUNDS * widths[best], (1.5, 3))))
     # Rounding keeps the last bits of a convolution, which differ between CPUs, out of the estimate.
     return _lengths(np.rint(centre * 2) / 2)
 
@@ -107,7 +108,7 @@ def _sharpness(probes: list[_Probe]) -> float:
 
 
 def _widths(probes: list[_Probe]) -> NDArray[np.float64]:
-    """Return the width at half maximum of the mean nucleus, in z and in the plane."""
+    """Return the width at half maximum of the mean nucleus, in z and in the plane; 0 where it is flat."""
     widths = []
     for axes in ((0,), (1, 2)):
         lines = [line for probe in probes for axis in axes for line in probe.profiles[axis]]
@@ -119,7 +120,7 @@ def _widths(probes: list[_Probe]) -> NDArray[np.float64]:
             last = above[-1]
             widths.append(2 * (last + (outward[last] - half) / (outward[last] - outward[last + 1])))
         else:
-            widths.append(np.inf)
+            widths.append(0)
     return np.array(widths)
 
 
