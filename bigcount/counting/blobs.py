@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage
 
 Floats = NDArray[np.float64]
@@ -38,10 +38,14 @@ class Blobs:
         """
         few = min(max(12, len(self) // 20), len(self) // 2)
         weights = np.minimum(self.contrasts, np.sort(self.contrasts)[-1 - few])
-        return float(np.quantile(values, share, weights=weights, method="inverted_cdf"))
+        return weighted_quantile(values, share, weights)
 
 
 NO_BLOBS = Blobs(np.empty(0), np.empty(0), np.empty(0), np.empty((0, 3)))
+
+
+def weighted_quantile(values: ArrayLike, share: float, weights: ArrayLike) -> float:
+    return float(np.quantile(np.asarray(values), share, weights=np.asarray(weights), method="inverted_cdf"))
 
 
 def find_blobs(level: Floats, contrast: Floats, least: Floats, across: Floats) -> Blobs:

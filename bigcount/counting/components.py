@@ -16,6 +16,15 @@ class Cores:
     sums: NDArray[np.int64]  #: (n, 5): voxels, weight, and weight times z, y and x on the model's grid
     peaks: NDArray[np.uint8]  #: (n,): the highest distance
 
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        return self.sums[:, 0]
+
+    @property
+    def centres(self) -> NDArray[np.float64]:
+        """(n, 3), on the model's grid."""
+        return np.asarray(self.sums[:, 2:] / self.sums[:, 1:2])
+
 
 NO_CORES = Cores(np.empty((0, 5), np.int64), np.empty(0, np.uint8))
 

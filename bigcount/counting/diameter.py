@@ -32,6 +32,7 @@ Guess = tuple[int, int]
 _STEPS_PER_OCTAVE = 3
 _WIDTHS = range(6, 20, 2)  # the first guesses in the plane: 4 to 64 voxels
 _FLATNESSES = (0, 3, 6, 9)  # and how much less in z: down to an eighth
+_LEAST_DEPTH, _LEAST_WIDTH = 1.5, 3  # voxels
 _PLACES = (0.4, 0.55, 0.7)  # probes lie around the blobs at these quantiles of contrast
 _PROBE_NUCLEI = 5  # the side of a probe, in diameters
 _TALL = 153  # 0.6 on the distance map
@@ -56,12 +57,12 @@ def estimate_diameter(client: Client, volume: Volume, model: Model, advance: Cal
     middling = (blobs.typical(blobs.contrasts, share) for share in _PLACES)
     places = [as_shape(blobs.places[blobs.contrasts == contrast][0]) for contrast in middling]
     sharpness: dict[Guess, float] = {}
-    widths: dict[Guess, NDArray[np.float64]] = {}
+    probes: dict[Guess, list[_Probe]] = {}
 
     def judge(guesses: list[Guess]) -> float:
         new = [guess for guess in guesses if guess not in sharpness and _fits(guess, volume.shape)]
-        for guess, probes in _run_probes(client, volume, model, places, new).items():
-            sharpness[guess], widths[guess] = _sharpness(probes), _widths(probes)
+        probes.update(_run_probes(client, volume, model, places, new))
+        sharpness.update({guess: _sharpness(probes[guess]) for guess in new})
         advance(len(new))
         return max((sharpness.get(guess, 0) for guess in guesses), default=0)
 
@@ -85,8 +86,10 @@ def estimate_diameter(client: Client, volume: Volume, model: Model, advance: Cal
     near = [guess for guess in around if guess in sharpness]
     centre = np.average(near, axis=0, weights=[sharpness[guess] ** 6 for guess in near])
     # On clean images the model is sure over a wide range of sizes. The width of what it found narrows that down.
-    if widths[best].all():
-        centre = np.clip(centre, *_STEPS_PER_OCTAVE * np.log2(np.maximum(_BOUNDS * widths[best], (1.5, 3))))
+    if (widths := _widths(probes[best])).all():
+        centre = np.clip(
+            centre, *_STEPS_PER_OCTAVE * np.log2(np.maximum(_BOUNDS * widths, (_LEAST_DEPTH, _LEAST_WIDTH)))
+        )
     # Rounding keeps the last bits of a convolution, which differ between CPUs, out of the estimate.
     return _lengths(np.rint(centre * 2) / 2)
 
@@ -98,7 +101,7 @@ def _lengths(guess: Iterable[float]) -> Lengths:
 
 def _fits(guess: Guess, shape: Shape) -> bool:
     depth, width, _ = _lengths(guess)
-    return 1.5 <= depth <= min(1.5 * shape[0], 100) and 3 <= width <= min(min(shape[1:]) / 1.5, 100)
+    return _LEAST_DEPTH <= depth <= min(1.5 * shape[0], 100) and _LEAST_WIDTH <= width <= min(min(shape[1:]) / 1.5, 100)
 
 
 def _sharpness(probes: list[_Probe]) -> float:
@@ -152,8 +155,8 @@ def _probe(model: Model, piece: tuple[Guess, Box], read: Reader) -> _Probe | Non
     distance = predict(
         backend, lambda part: voxels[part.slices], whole, model=model, scale=scale, intensity=intensity, tile=tile
     )
-    sums = find_cores(backend, distance, _TALL, whole, whole.shape).cores.sums
-    centres = np.rint(scale.to_input(sums[:, 2:] / sums[:, 1:2])).astype(int)
+    cores = find_cores(backend, distance, _TALL, whole, whole.shape).cores
+    centres = np.rint(scale.to_input(cores.centres)).astype(int)
     profiles = []
     for axis, across in enumerate(diameter):
         steps = np.arange(-round(across), round(across) + 1)[:, None] * np.eye(3, dtype=int)[axis]

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from bigcount.counting.blobs import NO_BLOBS, Blobs, find_blobs
+from bigcount.counting.blobs import NO_BLOBS, Blobs, find_blobs, weighted_quantile
 from bigcount.counting.intensity import Intensity
+from bigcount.counting.scale import is_usable
 from bigcount.geometry import Lengths, Shape
 
 _BINS_ACROSS = 4.5  # a window is binned until a nucleus is about this wide
@@ -40,7 +41,7 @@ class Window:
 
 def examine(voxels: NDArray[Any], diameter: Lengths, start: Shape = (0, 0, 0)) -> Window | None:
     """Read the window that begins at ``start``, or return None if it is all one value."""
-    usable = abs(voxels) < np.float64(1e37) if voxels.dtype.kind == "f" else np.ones(voxels.shape, bool)
+    usable = is_usable(voxels) if voxels.dtype.kind == "f" else np.ones(voxels.shape, bool)
     if not usable.any() or (values := voxels[usable]).min() == values.max():
         return None
     nonzero = voxels != 0
@@ -63,8 +64,8 @@ def estimate_intensity(windows: list[Window]) -> Intensity | None:
         return None
     readings = [reading for reading in _readings(windows) if reading.voxels]
     voxels = [reading.voxels for reading in readings]
-    dark = _quantile([reading.dark for reading in readings], 0.2, voxels)
-    noise = _quantile([reading.noise for reading in readings], 0.75, voxels)
+    dark = weighted_quantile([reading.dark for reading in readings], 0.2, voxels)
+    noise = weighted_quantile([reading.noise for reading in readings], 0.75, voxels)
     # Places far darker than the surroundings of any nucleus are margins or medium, and would waste the range.
     rise = max(blobs.typical(blobs.heights - blobs.floors), 2 * blobs.typical(blobs.contrasts))
     background = max(dark, float(np.quantile(blobs.floors, 0.01)) - 2 * rise)
@@ -138,7 +139,3 @@ def _bin(voxels: NDArray[Any], bins: list[int]) -> NDArray[np.float64]:
         parts = [voxels[(slice(None),) * axis + (slice(first, whole, width),)] for first in range(width)]
         voxels = sum(parts[1:], parts[0].astype(np.float64, order="C"))
     return voxels
-
-
-def _quantile(values: Any, share: float, weights: Any) -> float:
-    return float(np.quantile(values, share, weights=weights, method="inverted_cdf"))

@@ -75,6 +75,11 @@ def resample(backend: Backend, voxels: Array, scale: Scale) -> Array:
     return voxels
 
 
+def is_usable(voxels: Array) -> Array:
+    """Mark the floats that are data: not NaN, not infinite, and small enough to add up in float32."""
+    return abs(voxels) < np.float64(1e37)
+
+
 def read_resampled(backend: Backend, read: Reader, scale: Scale, box: Box) -> Array:
     """Return a box of the model's grid as float32. Voxels that are NaN or infinite are left out of each mean."""
     source = scale.source(box)
@@ -86,7 +91,7 @@ def read_resampled(backend: Backend, read: Reader, scale: Scale, box: Box) -> Ar
         voxels = xp.asarray(read(slab))
         for part in _slabs(slab, max(backend.batch_voxels // math.prod(source.shape[1:]), 1)):
             floats, where = voxels[part.within(slab)], part.within(source)[0]
-            if floats.dtype.kind == "f" and not (usable := abs(floats) < xp.float64(1e37)).all():
+            if floats.dtype.kind == "f" and not (usable := is_usable(floats)).all():
                 floats = xp.where(usable, floats, 0)
                 missing = xp.zeros_like(values) if missing is None else missing
                 missing[where] = _resample_planes(backend, ~usable, scale, box, source)

@@ -11,9 +11,9 @@ _TOUCHING = 0.6  # diameters from a face: the radius of a nucleus a little large
 
 def tabulate(cores: Cores, plan: Plan) -> pd.DataFrame:
     """Drop cores that are too small, and number the rest by position."""
-    keep = cores.sums[:, 0] >= plan.model.settings.min_core
-    sums, scores = cores.sums[keep], (cores.peaks[keep] / 255).round(3)
-    centres = plan.scale.to_input(sums[:, 2:] / sums[:, 1:2]).round(2)
+    keep = cores.sizes >= plan.model.settings.min_core
+    scores = (cores.peaks[keep] / 255).round(3)
+    centres = plan.scale.to_input(cores.centres[keep]).round(2)
     order = np.lexsort((scores, *centres.T[::-1]))
     centres, scores = centres[order], scores[order]
 

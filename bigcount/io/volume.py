@@ -33,7 +33,7 @@ class Image:
     chunks: tuple[int, ...]  #: the pieces in which it is stored
     steps: tuple[tuple[float, str | None] | None, ...] = (None, None, None)  #: voxel size and unit in z, y, x
     channels: Sequence[str] = ()
-    #: On a local disk: its file or outermost folder, then any other files that must be there for a read to be true.
+    #: On a local disk: the file or folder that was opened, then any other file that a true read needs.
     paths: tuple[Path, ...] = ()
 
 
