@@ -22,6 +22,9 @@ class Backend:
     device: Device
     xp: Any  #: the module numpy or cupy
     label: Callable[[Array], tuple[Array, int]]  #: 26-connected components, numbered in C order
+    #: The Euclidean distance, in voxels, from each true voxel to the nearest false one in the array. There must
+    #: be one. A GPU pads the array to a cube, so keep it near that shape.
+    distance: Callable[[Array], Array]
     to_host: Callable[[Array], NDArray[Any]]
     batch_voxels: int  #: how many voxels a chain of array operations should take at a time
 
@@ -31,12 +34,15 @@ def get_backend(device: Device) -> Backend:
     if device == "cpu":
         from scipy import ndimage
 
-        return Backend(device, np, lambda mask: ndimage.label(mask, np.ones((3, 3, 3))), np.asarray, 2**18)
+        label = functools.partial(ndimage.label, structure=np.ones((3, 3, 3)))
+        return Backend(device, np, label, ndimage.distance_transform_edt, np.asarray, 2**18)
 
     import cupy
+    from cucim.core.operations import morphology
     from cucim.skimage import measure
 
-    return Backend(device, cupy, lambda mask: measure.label(mask, return_num=True, connectivity=3), cupy.asnumpy, 2**26)
+    label = functools.partial(measure.label, return_num=True, connectivity=3)
+    return Backend(device, cupy, label, morphology.distance_transform_edt, cupy.asnumpy, 2**26)
 
 
 def choose_device(asked: str) -> Device:

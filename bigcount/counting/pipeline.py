@@ -11,7 +11,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from distributed import Client
 from tqdm import tqdm
@@ -20,14 +19,12 @@ from bigcount.backend import Device, choose_device, get_backend
 from bigcount.blockwise.cluster import local_client
 from bigcount.blockwise.run import Reader, count_slots, map_pieces
 from bigcount.blockwise.tiling import Tiling, plan_tiling
+from bigcount.counting.calibrate import calibrate
 from bigcount.counting.components import NO_CORES, BlockCores, Cores, find_cores
-from bigcount.counting.diameter import estimate_diameter
 from bigcount.counting.intensity import Intensity
 from bigcount.counting.merge import merge_cores
-from bigcount.counting.plan import PerAxis, Plan, choose_spacing, choose_threshold, make_plan, per_axis
+from bigcount.counting.plan import PerAxis, Plan, check_diameter, choose_spacing, choose_threshold, make_plan, per_axis
 from bigcount.counting.predict import predict, seen_from
-from bigcount.counting.readings import estimate_intensity
-from bigcount.counting.survey import survey
 from bigcount.counting.table import tabulate
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, Lengths, as_shape, show
@@ -108,8 +105,9 @@ def count(
     volume = open_volume(source, channel)
     weights = load_model(SHIPPED if model is None else Path(model))
     spacing_um = choose_spacing(volume, spacing)
-    plan_for = functools.partial(make_plan, volume, weights, spacing_um, choose_threshold(weights, threshold))
-    plan = None if diameter is None else plan_for(diameter)
+    level = choose_threshold(weights, threshold)
+    if diameter is not None:
+        check_diameter(volume, spacing_um, diameter)
     asked_block = None if block is None else as_shape(map(math.ceil, per_axis("--block", block)))
     if workers is not None and client is not None:
         raise BigcountError("A client brings its own workers; pass either workers or client.")
@@ -121,22 +119,10 @@ def count(
     _announce(volume, spacing_um, chosen)
 
     with contextlib.nullcontext(client) if client else local_client(chosen, workers) as runner:
-        if plan is None:
-            with tqdm(desc="Estimating the diameter", unit=" sizes", leave=False, disable=not progress) as bar:
-                voxels = estimate_diameter(runner, volume, weights, bar.update)
-            # Three digits, so that passing what is shown as --diameter repeats the run.
-            plan = plan_for([float(f"{length:.3g}") for length in np.multiply(voxels, spacing_um or 1)])
-        in_um = f"{show(plan.diameter)} µm, or " if spacing_um else ""
-        logger.info("Diameter  %s%s voxels%s", in_um, show(plan.diameter_voxels), " (estimated)" * (diameter is None))
+        found = calibrate(runner, volume, weights, spacing_um, diameter, progress=progress)
+        plan, intensity = make_plan(volume, weights, spacing_um, level, found.diameter), found.intensity
         tiling = plan_tiling(plan.scale.model_shape, plan.tile, plan.scale.step, asked_block, count_slots(runner))
-        with tqdm(desc="Sampling intensities", unit=" windows", leave=False, disable=not progress) as bar:
-            intensity = estimate_intensity(survey(runner, volume, plan.diameter_voxels, bar.update))
-        if intensity:
-            logger.info("Levels    background %.5g, nucleus %.5g", intensity.background, intensity.nucleus)
-            cores = _map_cores(runner, volume, plan, tiling, intensity, chosen, progress)
-        else:
-            logger.warning("Nothing of this size stands out from the noise; check --diameter and --channel.")
-            cores = NO_CORES
+        cores = _map_cores(runner, volume, plan, tiling, intensity, chosen, progress) if intensity else NO_CORES
 
     nuclei = tabulate(cores, plan)
     summary = _summarise(len(nuclei), volume, plan, tiling, intensity, chosen)

@@ -45,10 +45,16 @@ def choose_threshold(model: Model, threshold: float | None) -> float:
     return float(threshold or model.settings.threshold)
 
 
-def make_plan(volume: Volume, model: Model, spacing_um: Lengths | None, threshold: float, diameter: PerAxis) -> Plan:
+def check_diameter(volume: Volume, spacing_um: Lengths | None, diameter: PerAxis) -> tuple[Lengths, Lengths]:
+    """Return the diameter along each axis: in the spacing's units, and in voxels."""
     lengths = per_axis("--diameter", diameter)
     voxels = as_lengths(length / step for length, step in zip(lengths, spacing_um or (1, 1, 1), strict=True))
     _check_size(volume, voxels, spacing_um)
+    return lengths, voxels
+
+
+def make_plan(volume: Volume, model: Model, spacing_um: Lengths | None, threshold: float, diameter: PerAxis) -> Plan:
+    lengths, voxels = check_diameter(volume, spacing_um, diameter)
     scale = Scale.fit(volume.shape, voxels, model.settings.diameter)
     tile = choose_tile(scale.model_shape, scale.step, model.generator.stride)
     return Plan(model, threshold, spacing_um, lengths, voxels, scale, tile)
