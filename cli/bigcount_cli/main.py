@@ -10,10 +10,11 @@ import click
 import bigcount
 from bigcount_cli.count import count
 from bigcount_cli.demo import demo
+from bigcount_cli.evaluate import evaluate
 from bigcount_cli.train import train
 
 
-@click.group(commands=[count, demo, train], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=[count, demo, evaluate, train], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(bigcount.__version__, prog_name="bigcount")
 def cli() -> None:
     """Count the nuclei in 3D fluorescence volumes of any size."""
