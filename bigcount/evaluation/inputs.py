@@ -1,0 +1,82 @@
+"""Open either side of a comparison: results, points or labels."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bigcount.errors import BigcountError
+from bigcount.evaluation.labels import Labels, measure_labels
+from bigcount.geometry import Lengths, Shape, as_lengths, as_shape
+from bigcount.io.points import Points, as_points, read_points
+from bigcount.io.results import SUMMARY, TABLE
+from bigcount.io.sources import open_volume
+
+_VOLUME_SUFFIXES = (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".zip")
+
+
+@dataclass(frozen=True, eq=False)
+class Nuclei:
+    """One side of a comparison, with whatever its source says of the volume."""
+
+    points: Points
+    labels: Labels | None = None
+    shape: Shape | None = None
+    spacing_um: Lengths | None = None
+    diameter_voxels: Lengths | None = None  #: that a count was made with
+
+    @property
+    def name(self) -> str:
+        return self.points.name
+
+
+def open_nuclei(source: Any, name: str, marker_channels: int) -> Nuclei:
+    """``name`` stands for a source that has no path."""
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        if (path / SUMMARY).is_file():
+            return _read_results(path)
+        if (path / TABLE).is_file():
+            raise BigcountError(f"{path} has no {SUMMARY}; let the count finish, or give {path / TABLE} itself.")
+        if path.is_dir() or path.suffix.lower() in _VOLUME_SUFFIXES:
+            return _open_labels(source, str(path))
+        return Nuclei(read_points(path, marker_channels))
+    # A Result is known by its attributes, since its class would bring torch with it.
+    if hasattr(source, "nuclei") and hasattr(source, "summary"):
+        return _counted(as_points(name, source.nuclei), source.summary)
+    if isinstance(source, pd.DataFrame | list | tuple) or (isinstance(source, np.ndarray) and source.ndim < 3):
+        return Nuclei(as_points(name, source))
+    if not hasattr(source, "store") and not hasattr(source, "shape"):
+        raise BigcountError(f"Cannot evaluate a {type(source).__name__}; give a path, Result, DataFrame or array.")
+    return _open_labels(source, name)
+
+
+def _read_results(folder: Path) -> Nuclei:
+    points = read_points(folder / TABLE)
+    try:
+        return _counted(Points(str(folder), points.zyx, points.in_um), json.loads((folder / SUMMARY).read_bytes()))
+    except (KeyError, TypeError, ValueError) as error:
+        raise BigcountError(
+            f"{folder / SUMMARY} is not a summary of bigcount count; count again, or give {folder / TABLE} itself."
+        ) from error
+
+
+def _counted(points: Points, summary: dict[str, Any]) -> Nuclei:
+    shape = as_shape(summary["shape"])
+    spacing, diameter = (summary.get(key) and as_lengths(summary[key]) for key in ("spacing_um", "diameter_voxels"))
+    return Nuclei(points, None, shape, spacing, diameter)
+
+
+def _open_labels(source: Any, name: str) -> Nuclei:
+    try:
+        volume = open_volume(source)
+    except BigcountError as error:
+        if "--channel" in str(error):  # an option of count, and no remedy here
+            raise BigcountError(f"{name} has several channels or colours; save the labels alone, as ids.") from error
+        raise
+    labels = measure_labels(volume)
+    return Nuclei(Points(name, labels.centres), labels, volume.shape, volume.spacing_um)

@@ -1,0 +1,162 @@
+"""From pairs of sources to an evaluation: settle units and the diameter, check the pair, apply the rule."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from bigcount.errors import BigcountError
+from bigcount.evaluation.inputs import Nuclei, open_nuclei
+from bigcount.evaluation.matching import Coordinates
+from bigcount.evaluation.rules import reach_of, score_centres, score_overlaps
+from bigcount.evaluation.scores import Evaluation, Pair, Score
+from bigcount.geometry import Lengths, Shape, as_lengths, show
+
+logger = logging.getLogger("bigcount")
+
+
+def evaluate(
+    *sources: Any,
+    rule: str = "centre",
+    diameter: float | Sequence[float] | None = None,
+    spacing: float | Sequence[float] | None = None,
+    marker_channels: int = 1,
+) -> Evaluation:
+    """Compare found nuclei with true ones: count error, MAPE, precision, recall and F1.
+
+    Parameters
+    ----------
+    *sources
+        Found and truth in turn, for one volume or several. Each is a ``Result``, a DataFrame with columns z, y, x,
+        an (n, 3) array of points, a (z, y, x) array of labels, or the path of results, points or labels.
+    rule
+        ``"centre"`` matches a detection that lies in the true label or within half a diameter of its centre.
+        ``"overlap"`` matches one that covers half of the true label.
+    diameter
+        The width of a typical nucleus, one number or (z, y, x): in µm where the spacing is known, and in voxels
+        where it is not. By default it is the one that the count used, or else is measured from the labels.
+    spacing
+        The voxel size in µm, (z, y, x). By default it comes from the results or the labels.
+    marker_channels
+        The number of channels of the stack on which Cell Counter's markers were set.
+
+    Raises
+    ------
+    BigcountError
+        If a source or an option cannot be used.
+
+    Examples
+    --------
+    >>> evaluate([[5, 10, 10], [5, 30, 30]], [[5, 11, 10]], diameter=8).overall
+    Score(matched=1, extra=1, missed=0, ignored_found=0, ignored_true=0)
+    """
+    if not sources or len(sources) % 2:
+        raise BigcountError(f"Sources come in pairs, and there are {len(sources)}; give FOUND TRUTH for each volume.")
+    if rule not in ("centre", "overlap"):
+        raise BigcountError(f"--rule must be centre or overlap, not {rule!r}.")
+    lengths, spacing_um = _per_axis("--diameter", diameter), _per_axis("--spacing", spacing)
+    pairs = []
+    for number, (found, truth) in enumerate(zip(sources[::2], sources[1::2], strict=True), 1):
+        found = open_nuclei(found, f"found {number}", marker_channels)
+        truth = open_nuclei(truth, f"truth {number}", marker_channels)
+        pairs.append(_compare(found, truth, rule, lengths, spacing_um or found.spacing_um or truth.spacing_um))
+    return Evaluation(rule, tuple(pairs))
+
+
+def _per_axis(option: str, given: float | Sequence[float] | None) -> Lengths | None:
+    if given is None:
+        return None
+    try:
+        values = np.broadcast_to(np.asarray(given, float), 3)
+    except (TypeError, ValueError):
+        values = np.zeros(3)
+    if not (np.isfinite(values) & (values > 0)).all():
+        raise BigcountError(f"{option} must be one positive number, or three as Z,Y,X, not {given}.")
+    return as_lengths(values)
+
+
+def _compare(found: Nuclei, truth: Nuclei, rule: str, diameter: Lengths | None, spacing_um: Lengths | None) -> Pair:
+    if found.shape and truth.shape and found.shape != truth.shape:
+        raise BigcountError(
+            f"{found.name} is of {show(found.shape)} voxels and {truth.name} of {show(truth.shape)}; "
+            "count the very volume that was marked."
+        )
+    if rule == "overlap" and not truth.labels:
+        raise BigcountError(f"{truth.name} has only points, which nothing overlaps; give labels, or use --rule centre.")
+    ours, theirs = found.points.voxels(spacing_um), truth.points.voxels(spacing_um)
+    needs_diameter = len(ours) and len(theirs) and not (rule == "overlap" and found.labels)
+    voxels = _choose_diameter(found, truth, diameter, spacing_um) if needs_diameter else None
+    width = np.array(voxels or (1.0, 1.0, 1.0))
+    for nuclei, points, shape in ((found, ours, truth.shape), (truth, theirs, found.shape)):
+        if shape and not nuclei.shape:
+            _require_inside(nuclei.name, points, shape, reach_of(width))
+
+    if rule == "overlap" and truth.labels:
+        score = score_overlaps(found.labels or ours, truth.labels, width)
+    else:
+        score = score_centres(ours, theirs, truth.labels, width)
+    _remark(found, truth, score, width, spacing_um)
+    return Pair(found.name, truth.name, voxels, score)
+
+
+def _choose_diameter(found: Nuclei, truth: Nuclei, given: Lengths | None, spacing_um: Lengths | None) -> Lengths:
+    """Return the diameter in voxels, and show where it came from."""
+    labels = truth.labels or found.labels
+    if given:
+        if not spacing_um and any(side.labels and side.labels.volume.spacing_is_partial for side in (found, truth)):
+            raise BigcountError(
+                "The labels give only part of their voxel size, or no unit; pass --spacing Z,Y,X in µm."
+            )
+        voxels, origin = as_lengths(np.divide(given, spacing_um or 1)), "given in µm" if spacing_um else "given"
+    elif counted := found.diameter_voxels or truth.diameter_voxels:
+        voxels, origin = counted, "as counted"
+    elif labels:
+        voxels, origin = as_lengths(np.median(labels.extents[labels.whole], axis=0)), "measured from the labels"
+    else:
+        raise BigcountError(
+            f"Neither {found.name} nor {truth.name} says how wide a nucleus is; "
+            f"pass --diameter in {'µm' if spacing_um else 'voxels'}."
+        )
+    logger.info("%s: diameter %s voxels (%s)", found.name, show(voxels), origin)
+    return voxels
+
+
+def _require_inside(name: str, points: Coordinates, shape: Shape, reach: Coordinates) -> None:
+    outside = ((points < -reach) | (points > np.subtract(shape, 1) + reach)).any(axis=1)
+    if outside.any():
+        raise BigcountError(
+            f"{name} has {outside.sum()} of {len(points)} points outside the volume of {show(shape)} voxels, first "
+            f"z, y, x = {', '.join(f'{value:g}' for value in points[outside][0])}; check that it is of this volume, "
+            + (
+                "and pass --marker-channels if the marked stack had several."
+                if name.lower().endswith(".xml")
+                else "and name the columns z_um, y_um, x_um if they are in µm."
+            )
+        )
+
+
+def _remark(found: Nuclei, truth: Nuclei, score: Score, width: Coordinates, spacing_um: Lengths | None) -> None:
+    """Say what the figures do not show, and doubt a poor score that a table's units may explain."""
+    if score.ignored_true or score.ignored_found:
+        message = "%s: %d true and %d found objects are too small or too cut off to count"
+        logger.info(message, found.name, score.ignored_true, score.ignored_found)
+    if not score.true:
+        logger.warning("%s has no nuclei, so this pair has no count error and is left out of the MAPE.", truth.name)
+    tables = [side for side in (found, truth) if not side.shape]
+    possible = min(score.found, score.true)
+    if not tables or score.matched >= 0.75 * possible:
+        return
+
+    def matches(as_um: Nuclei | None) -> int:
+        ours, theirs = (
+            replace(side.points, in_um=side.points.in_um or side is as_um).voxels(spacing_um) for side in (found, truth)
+        )
+        return score_centres(ours, theirs, None, width).matched
+
+    # Points in µm may all fall inside the volume, where only their poor match gives them away.
+    if spacing_um and (suspects := [table for table in tables if matches(table) > 1.5 * matches(None) + 1]):
+        logger.warning("%s matches far better as µm; if it is, name its columns z_um, y_um, x_um.", suspects[0].name)
+    elif score.matched < 0.25 * possible:
+        logger.warning("Few nuclei of %s match; check the diameter, and the tables' axes and units.", found.name)
