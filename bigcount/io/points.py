@@ -22,6 +22,9 @@ _HEADER_WITHIN = 100  # lines
 _COLUMN = re.compile(r"([zyx]|axis[-_ ]?\d)(?:[\s_(\[]+(?:(px|pixels?|vox|voxels?)|([uµμ]m|microns?))[)\]]?)?")
 _NAPARI = {"0": "z", "1": "y", "2": "x"}
 _MAY_BE_THOUSANDS = re.compile(r"[1-9]\d?[.,]\d{3}")
+# A thousands separator that cannot be a decimal mark: a space, or one mark with the other after it.
+_THOUSANDS = re.compile(r"(?<=\d)(?:\s(?=\d{3}\b)|,(?=\d{3}\.)|\.(?=\d{3},))")
+_STATISTICS = {"total", "totals", "sum", "mean", "average", "median", "sd", "min", "max"}
 logger = logging.getLogger("bigcount")
 
 
@@ -105,12 +108,17 @@ def _read_table(name: str, lines: list[str]) -> Points:
     for row in reader:
         if not "".join(row).strip() or (row[0].startswith("#") and not any(row[1:])):
             continue
-        line_numbers.append(start + 1 + reader.line_num)
+        line = start + 1 + reader.line_num
+        # Spreadsheets name such a row in its first cell, and Fiji in its second.
+        if any(cell.strip(" :").lower() in _STATISTICS for cell in row[:2]):
+            logger.warning("Line %d of %s is a statistic and not a point, so it is skipped.", line, name)
+            continue
         if len(row) <= max(places) or any(map(str.strip, row[len(header) :])):
             raise BigcountError(
-                f"Line {line_numbers[-1]} of {name} has {len(row)} cells and the header has {len(header)}; "
+                f"Line {line} of {name} has {len(row)} cells and the header has {len(header)}; "
                 "correct or remove that line."
             )
+        line_numbers.append(line)
         cells += row[z], row[y], row[x]
     return Points(name, _parse(name, cells, line_numbers, delimiter), in_um)
 
@@ -120,7 +128,10 @@ def _parse(name: str, cells: list[str], line_numbers: list[int], delimiter: str)
         where = f"Line {line_numbers[index // 3]} of {name}"
         return BigcountError(f"{where} has {'zyx'[index % 3]} = {cells[index][:40]!r}, which {problem}.")
 
-    text = "".join(cells)
+    text = "|".join(cells)
+    if _THOUSANDS.search(text):
+        cells = [_THOUSANDS.sub("", cell) for cell in cells]
+        text = "|".join(cells)
     commas = "," in text and "." not in text
     if commas or (delimiter == ";" and "." in text):
         marked = [i for i, cell in enumerate(cells) if "," in cell or "." in cell]

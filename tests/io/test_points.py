@@ -53,6 +53,16 @@ def test_doubtful_tables_are_refused_with_the_line_and_cause(tmp_path, text, mes
         read(tmp_path, text)
 
 
+@pytest.mark.parametrize("row", ["1;2.5;1,086.75", "1;2,5;1.086,75", "1;2,5;1\xa0086,75"])
+def test_thousands_separators_that_leave_no_doubt(tmp_path, row):
+    assert read(tmp_path, f"z;y;x\n{row}\n").zyx.tolist() == [[1, 2.5, 1086.75]]
+
+
+def test_a_row_of_totals_is_no_point(tmp_path, caplog):
+    assert read(tmp_path, "id,z,y,x\n1,1,20.5,300.25\n2,4,5,6\nTotal,5,25.5,306.25\n").zyx.tolist() == POINTS
+    assert "Line 4" in caplog.text
+
+
 def test_other_encodings_spoil_only_notes_or_are_refused(tmp_path):
     assert read(tmp_path, "z,y,x,note\n1,2,3,größer\n", encoding="cp1252").zyx.tolist() == [[1, 2, 3]]
     with pytest.raises(BigcountError, match="CSV UTF-8"):
