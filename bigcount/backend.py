@@ -21,6 +21,7 @@ Array = Any
 class Backend:
     device: Device
     xp: Any  #: the module numpy or cupy
+    ndimage: Any  #: the module scipy.ndimage or cupyx.scipy.ndimage
     label: Callable[[Array], tuple[Array, int]]  #: 26-connected components, numbered in C order
     #: The Euclidean distance, in voxels, from each true voxel to the nearest false one in the array. There must
     #: be one. A GPU pads the array to a cube, so keep it near that shape.
@@ -35,14 +36,15 @@ def get_backend(device: Device) -> Backend:
         from scipy import ndimage
 
         label = functools.partial(ndimage.label, structure=np.ones((3, 3, 3)))
-        return Backend(device, np, label, ndimage.distance_transform_edt, np.asarray, 2**18)
+        return Backend(device, np, ndimage, label, ndimage.distance_transform_edt, np.asarray, 2**18)
 
     import cupy
     from cucim.core.operations import morphology
     from cucim.skimage import measure
 
+    cupy_ndimage = importlib.import_module("cupyx.scipy.ndimage")
     label = functools.partial(measure.label, return_num=True, connectivity=3)
-    return Backend(device, cupy, label, morphology.distance_transform_edt, cupy.asnumpy, 2**26)
+    return Backend(device, cupy, cupy_ndimage, label, morphology.distance_transform_edt, cupy.asnumpy, 2**26)
 
 
 def choose_device(asked: str) -> Device:

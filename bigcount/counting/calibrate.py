@@ -47,10 +47,17 @@ def calibrate(
     in_um = f"{show(lengths)} µm, or " if spacing_um else ""
     logger.info("Diameter  %s%s voxels%s", in_um, show(voxels), " (estimated)" * estimated)
 
-    with tqdm(desc="Sampling intensities", unit=" windows", leave=False, disable=not progress) as bar:
-        windows = survey(client, volume, voxels, bar.update)
-    if intensity := estimate_intensity(windows):
-        logger.info("Levels    background %.5g, nucleus %.5g", intensity.background, intensity.nucleus)
-    else:
+    windows, intensity = sample_intensity(client, volume, voxels, progress=progress)
+    if not intensity:
         logger.warning("Nothing of this size stands out from the noise; check --diameter and --channel.")
     return Calibration(lengths, voxels, windows, intensity)
+
+
+def sample_intensity(
+    client: Client, volume: Volume, diameter_voxels: Lengths, *, progress: bool
+) -> tuple[list[Window], Intensity | None]:
+    with tqdm(desc="Sampling intensities", unit=" windows", leave=False, disable=not progress) as bar:
+        windows = survey(client, volume, diameter_voxels, bar.update)
+    if intensity := estimate_intensity(windows):
+        logger.info("Levels    background %.5g, nucleus %.5g", intensity.background, intensity.nucleus)
+    return windows, intensity

@@ -1,4 +1,6 @@
-"""Threshold a block's distance map, and reduce its connected components to a few integers each."""
+"""Threshold a block's map, and reduce its connected components to a few integers each."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
 
@@ -24,6 +26,9 @@ class Cores:
     def centres(self) -> NDArray[np.float64]:
         """(n, 3), on the model's grid."""
         return np.asarray(self.sums[:, 2:] / self.sums[:, 1:2])
+
+    def select(self, keep: NDArray[np.bool_]) -> Cores:
+        return Cores(self.sums[keep], self.peaks[keep])
 
 
 NO_CORES = Cores(np.empty((0, 5), np.int64), np.empty(0, np.uint8))
@@ -69,3 +74,11 @@ def find_cores(backend: Backend, distance: Array, level: int, block: Box, shape:
         backend.to_host(voxel_keys(z, y, x, shape)),
         backend.to_host(core[on_seam]),
     )
+
+
+def drop_specks(found: BlockCores, least: int) -> BlockCores:
+    """Drop the cores of under ``least`` voxels that no other block can add to, so that noise cannot fill the merge."""
+    keep = found.cores.sizes >= least
+    keep[found.seam_cores] = True
+    rows = (keep.cumsum() - 1).astype(np.int32)
+    return BlockCores(found.cores.select(keep), found.seam_voxels, rows[found.seam_cores])

@@ -19,13 +19,24 @@ from bigcount.backend import Device, choose_device, get_backend
 from bigcount.blockwise.cluster import local_client
 from bigcount.blockwise.run import Reader, count_slots, map_pieces
 from bigcount.blockwise.tiling import Tiling, plan_tiling
-from bigcount.counting.calibrate import calibrate
-from bigcount.counting.components import NO_CORES, BlockCores, Cores, find_cores
-from bigcount.counting.intensity import Intensity
+from bigcount.counting.calibrate import Calibration, calibrate
+from bigcount.counting.components import NO_CORES, BlockCores, Cores
+from bigcount.counting.gan import plan_gan
 from bigcount.counting.merge import merge_cores
-from bigcount.counting.plan import PerAxis, Plan, check_diameter, choose_spacing, choose_threshold, make_plan, per_axis
-from bigcount.counting.predict import predict, seen_from
+from bigcount.counting.objects import plan_objects
+from bigcount.counting.plan import (
+    Finder,
+    PerAxis,
+    Plan,
+    check_diameter,
+    check_method,
+    check_threshold,
+    choose_spacing,
+    per_axis,
+    uses_model,
+)
 from bigcount.counting.table import tabulate
+from bigcount.counting.watershed import plan_watershed
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, Lengths, as_shape, show
 from bigcount.io.results import FORMAT_VERSION, check_output, write_results
@@ -51,6 +62,7 @@ def count(
     spacing: PerAxis | None = None,
     channel: str | int | None = None,
     out: str | os.PathLike[str] | None = None,
+    method: str = "gan",
     model: str | os.PathLike[str] | None = None,
     threshold: float | None = None,
     block: PerAxis | None = None,
@@ -67,17 +79,21 @@ def count(
         The path of a zarr array, an OME-Zarr image or a TIFF stack; or a (z, y, x) NumPy, zarr or dask array.
     diameter
         The width of a typical nucleus, one number or (z, y, x): in µm where the spacing is known, and in
-        voxels where it is not. By default it is estimated.
+        voxels where it is not. By default it is estimated. ``"objects"`` needs none.
     spacing
         The voxel size in µm, (z, y, x). By default it is read from the file.
     channel
         The name or index of the nuclear stain, where there are several channels.
     out
         A folder for ``nuclei.csv`` and ``summary.json``. By default nothing is written.
+    method
+        ``"gan"``, or one of the classical baselines: ``"watershed"`` or ``"objects"``.
     model
-        A weight file from ``bigcount train counter``, in place of the shipped one.
+        A weight file from ``bigcount train counter``, in place of the shipped one. ``"watershed"`` takes one
+        only to estimate the diameter, and ``"objects"`` takes none.
     threshold
-        The level of the distance map above which cores lie, between 0 and 1. By default, the model's own.
+        For ``"gan"``, the level of the distance map above which cores lie, between 0 and 1; by default, the
+        model's own. For the baselines, the least intensity of the foreground; by default, Otsu's.
     block
         Input voxels in a task, rounded to whole tiles. It changes memory and speed, never the answer.
     device
@@ -103,11 +119,11 @@ def count(
     Result(count=1)
     """
     volume = open_volume(source, channel)
+    check_method(method, has_model=model is not None, has_diameter=diameter is not None)
     weights = load_model(SHIPPED if model is None else Path(model))
     spacing_um = choose_spacing(volume, spacing)
-    level = choose_threshold(weights, threshold)
-    if diameter is not None:
-        check_diameter(volume, spacing_um, diameter)
+    threshold = check_threshold(method, threshold)
+    given_voxels = None if diameter is None else check_diameter(volume, spacing_um, diameter)[1]
     asked_block = None if block is None else as_shape(map(math.ceil, per_axis("--block", block)))
     if workers is not None and client is not None:
         raise BigcountError("A client brings its own workers; pass either workers or client.")
@@ -119,35 +135,41 @@ def count(
     _announce(volume, spacing_um, chosen)
 
     with contextlib.nullcontext(client) if client else local_client(chosen, workers) as runner:
-        found = calibrate(runner, volume, weights, spacing_um, diameter, progress=progress)
-        plan, intensity = make_plan(volume, weights, spacing_um, level, found.diameter), found.intensity
-        tiling = plan_tiling(plan.scale.model_shape, plan.tile, plan.scale.step, asked_block, count_slots(runner))
-        cores = _map_cores(runner, volume, plan, tiling, intensity, chosen, progress) if intensity else NO_CORES
+        if method == "objects":
+            calibration, plan = None, plan_objects(runner, volume, threshold, given_voxels, progress=progress)
+        else:
+            calibration = calibrate(runner, volume, weights, spacing_um, diameter, progress=progress)
+            if method == "watershed":
+                plan = plan_watershed(runner, volume, calibration, threshold)
+            else:
+                plan = plan_gan(volume, calibration, weights, threshold)
+        scale = plan.scale
+        tiling = plan_tiling(
+            scale.model_shape, plan.tile, scale.step, asked_block or plan.usual_block, count_slots(runner)
+        )
+        cores = _map_cores(runner, volume, plan.finder, tiling, chosen, progress) if plan.finder else NO_CORES
 
-    nuclei = tabulate(cores, plan)
-    summary = _summarise(len(nuclei), volume, plan, tiling, intensity, chosen)
-    summary["diameter_estimated"] = diameter is None
-    summary["model"] = {"path": model and os.fspath(model), "sha256": weights.sha256}
+    nuclei = tabulate(cores, scale, spacing_um, calibration.diameter_voxels if calibration else None)
+    summary = _summarise(len(nuclei), volume, spacing_um, calibration, method, plan, tiling, chosen)
+    summary["diameter_estimated"] = calibration is not None and diameter is None
+    used = uses_model(method, has_diameter=diameter is not None)
+    summary["model"] = {"path": model and os.fspath(model), "sha256": weights.sha256} if used else None
     if out is not None:
         write_results(Path(out), nuclei, summary)
     return Result(len(nuclei), nuclei, summary)
 
 
-def _map_cores(
-    client: Client, volume: Volume, plan: Plan, tiling: Tiling, intensity: Intensity, device: Device, progress: bool
-) -> Cores:
-    work = functools.partial(_block_cores, plan, intensity, device)
-    pieces = ((box, [plan.scale.source(seen_from(box, plan.model, plan.scale))]) for box in tiling.blocks())
+def _map_cores(client: Client, volume: Volume, finder: Finder, tiling: Tiling, device: Device, progress: bool) -> Cores:
+    work = functools.partial(_block_cores, finder, device)
+    pieces = ((box, [finder.source(box)]) for box in tiling.blocks())
     finished = map_pieces(client, volume, work, pieces)
     # Workers finish in bursts, so the time left comes from the mean rate and not from the latest.
     with tqdm(finished, "Counting", tiling.block_count, unit=" blocks", smoothing=0, disable=not progress) as bar:
-        return merge_cores([cores for _, cores in bar], tiling.shape)
+        return finder.accept(merge_cores([cores for _, cores in bar], tiling.shape))
 
 
-def _block_cores(plan: Plan, intensity: Intensity, device: Device, block: Box, read: Reader) -> BlockCores:
-    backend = get_backend(device)
-    distance = predict(backend, read, block, model=plan.model, scale=plan.scale, intensity=intensity, tile=plan.tile)
-    return find_cores(backend, distance, int(plan.threshold * 255), block, plan.scale.model_shape)
+def _block_cores(finder: Finder, device: Device, block: Box, read: Reader) -> BlockCores:
+    return finder.find(get_backend(device), block, read)
 
 
 def _announce(volume: Volume, spacing_um: Lengths | None, device: Device) -> None:
@@ -158,10 +180,17 @@ def _announce(volume: Volume, spacing_um: Lengths | None, device: Device) -> Non
 
 
 def _summarise(
-    found: int, volume: Volume, plan: Plan, tiling: Tiling, intensity: Intensity | None, device: Device
+    found: int,
+    volume: Volume,
+    spacing_um: Lengths | None,
+    calibration: Calibration | None,
+    method: str,
+    plan: Plan,
+    tiling: Tiling,
+    device: Device,
 ) -> dict[str, Any]:
     voxels = math.prod(volume.shape)
-    volume_mm3 = voxels * math.prod(plan.spacing_um) / 1e9 if plan.spacing_um else None
+    volume_mm3 = voxels * math.prod(spacing_um) / 1e9 if spacing_um else None
     return {
         "format_version": FORMAT_VERSION,
         "count": found,
@@ -172,12 +201,12 @@ def _summarise(
         "shape": list(volume.shape),
         "dtype": volume.dtype.name,
         "channel": volume.channel,
-        "spacing_um": plan.spacing_um and list(plan.spacing_um),
-        "diameter": list(plan.diameter),
-        "diameter_voxels": list(plan.diameter_voxels),
-        "method": "gan",
+        "spacing_um": spacing_um and list(spacing_um),
+        "diameter": calibration and list(calibration.diameter),
+        "diameter_voxels": calibration and list(calibration.diameter_voxels),
+        "method": method,
         "threshold": plan.threshold,
-        "intensity": intensity and asdict(intensity),
+        "intensity": plan.intensity and asdict(plan.intensity),
         "device": device,
         "blocks": tiling.block_count,
         "blocks_reused": 0,

@@ -1,16 +1,20 @@
 """Check the options against a volume, and settle all that decides the answer."""
 
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
-from bigcount.blockwise.tiling import choose_tile
-from bigcount.counting.scale import Scale
+from bigcount.backend import Backend
+from bigcount.blockwise.run import Reader
+from bigcount.counting.components import BlockCores, Cores
+from bigcount.counting.intensity import Intensity
+from bigcount.counting.scale import Scale, is_usable
 from bigcount.errors import BigcountError
-from bigcount.geometry import Lengths, Shape, as_lengths, show
+from bigcount.geometry import Box, Lengths, Shape, as_lengths, show
 from bigcount.io.volume import Volume
-from bigcount.networks.weights import Model
 
 PerAxis = float | Sequence[float]
 
@@ -18,17 +22,29 @@ _SMALLEST_NUCLEUS = (1, 2, 2)  # voxels
 _LARGEST_NUCLEUS = 256
 
 
+class Finder(Protocol):
+    """A method's work on the blocks of its grid. It travels to the workers."""
+
+    def source(self, block: Box) -> Box:
+        """Return the input voxels that ``find`` reads."""
+
+    def find(self, backend: Backend, block: Box, read: Reader) -> BlockCores:
+        """Return the parts of cores in a block."""
+
+    def accept(self, cores: Cores) -> Cores:
+        """Return those of the whole cores that are nuclei, with a peak of 255 for a score of 1."""
+
+
 @dataclass(frozen=True)
 class Plan:
     """All that decides the answer, but for the voxels themselves."""
 
-    model: Model
-    threshold: float
-    spacing_um: Lengths | None
-    diameter: Lengths  #: in µm where the spacing is known, and in voxels where it is not
-    diameter_voxels: Lengths
     scale: Scale
     tile: Shape
+    threshold: float | None
+    intensity: Intensity | None
+    finder: Finder | None  #: None if nothing stands out from the noise, and then no block needs to run
+    usual_block: Shape | None = None  #: in input voxels, for a method that has its own
 
 
 def choose_spacing(volume: Volume, spacing: PerAxis | None) -> Lengths | None:
@@ -39,10 +55,28 @@ def choose_spacing(volume: Volume, spacing: PerAxis | None) -> Lengths | None:
     return volume.spacing_um
 
 
-def choose_threshold(model: Model, threshold: float | None) -> float:
-    if threshold is not None and not (isinstance(threshold, float | np.floating) and 0.01 <= threshold <= 0.99):
-        raise BigcountError(f"--threshold must lie between 0.01 and 0.99, not {threshold!r}.")
-    return float(threshold or model.settings.threshold)
+def check_method(method: str, *, has_model: bool, has_diameter: bool) -> None:
+    if method not in ("gan", "watershed", "objects"):
+        raise BigcountError(f"There is no method {method!r}; choose gan, watershed or objects.")
+    if has_model and not uses_model(method, has_diameter=has_diameter):
+        when = " once --diameter is given" if method == "watershed" else ""
+        raise BigcountError(f"--method {method} uses no model{when}; leave out --model, or choose --method gan.")
+
+
+def uses_model(method: str, *, has_diameter: bool) -> bool:
+    """The watershed needs a model only to estimate the diameter."""
+    return method == "gan" or (method == "watershed" and not has_diameter)
+
+
+def check_threshold(method: str, threshold: float | None) -> float | None:
+    if threshold is None:
+        return None
+    if method == "gan":
+        if not (isinstance(threshold, float | np.floating) and 0.01 <= threshold <= 0.99):
+            raise BigcountError(f"--threshold must lie between 0.01 and 0.99, not {threshold!r}.")
+    elif not (isinstance(threshold, numbers.Real) and is_usable(threshold)):
+        raise BigcountError(f"--threshold must be an intensity for --method {method}, not {threshold!r}.")
+    return float(threshold)
 
 
 def check_diameter(volume: Volume, spacing_um: Lengths | None, diameter: PerAxis) -> tuple[Lengths, Lengths]:
@@ -51,13 +85,6 @@ def check_diameter(volume: Volume, spacing_um: Lengths | None, diameter: PerAxis
     voxels = as_lengths(length / step for length, step in zip(lengths, spacing_um or (1, 1, 1), strict=True))
     _check_size(volume, voxels, spacing_um)
     return lengths, voxels
-
-
-def make_plan(volume: Volume, model: Model, spacing_um: Lengths | None, threshold: float, diameter: PerAxis) -> Plan:
-    lengths, voxels = check_diameter(volume, spacing_um, diameter)
-    scale = Scale.fit(volume.shape, voxels, model.settings.diameter)
-    tile = choose_tile(scale.model_shape, scale.step, model.generator.stride)
-    return Plan(model, threshold, spacing_um, lengths, voxels, scale, tile)
 
 
 def per_axis(option: str, given: PerAxis) -> Lengths:

@@ -57,6 +57,12 @@ def blobs_in(windows: list[Window]) -> Blobs:
     return Blobs.join(reading.blobs for reading in _readings(windows))
 
 
+def noise_in(windows: list[Window]) -> float:
+    """Return σ of the noise, averaged over one nucleus."""
+    readings = _readings(windows)
+    return weighted_quantile([reading.noise for reading in readings], 0.75, [reading.voxels for reading in readings])
+
+
 def estimate_intensity(windows: list[Window]) -> Intensity | None:
     """Return the scale, or None if nothing stands out from the noise."""
     blobs = blobs_in(windows)
@@ -65,11 +71,12 @@ def estimate_intensity(windows: list[Window]) -> Intensity | None:
     readings = [reading for reading in _readings(windows) if reading.voxels]
     voxels = [reading.voxels for reading in readings]
     dark = weighted_quantile([reading.dark for reading in readings], 0.2, voxels)
-    noise = weighted_quantile([reading.noise for reading in readings], 0.75, voxels)
     # Places far darker than the surroundings of any nucleus are margins or medium, and would waste the range.
     rise = max(blobs.typical(blobs.heights - blobs.floors), 2 * blobs.typical(blobs.contrasts))
     background = max(dark, float(np.quantile(blobs.floors, 0.01)) - 2 * rise)
-    height = max(blobs.typical(blobs.heights) - background, blobs.typical(blobs.contrasts), _NOISE_FLOOR * noise)
+    height = max(
+        blobs.typical(blobs.heights) - background, blobs.typical(blobs.contrasts), _NOISE_FLOOR * noise_in(windows)
+    )
     return Intensity(background, background + height)
 
 

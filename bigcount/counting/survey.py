@@ -1,4 +1,4 @@
-"""Draw the sample of windows from which a volume's intensity scale is found.
+"""Draw the sample of windows from which a volume's intensity scale and default threshold are found.
 
 The windows and their order follow from the volume's shape and the nucleus size alone, never from chunks or
 blocks. The sample grows only while it has met too few nuclei.
@@ -9,9 +9,11 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 from distributed import Client
+from numpy.typing import NDArray
 
 from bigcount.blockwise.run import Reader, count_slots, map_pieces
 from bigcount.counting.readings import Window, blobs_in, examine
@@ -23,14 +25,16 @@ _ENOUGH_BLOBS = 200
 _ENOUGH_WINDOWS = 1024  # for a sample that has met any blob at all
 _TASK_VOXELS = 2**24
 
+Seen = TypeVar("Seen")
+Look = Callable[[NDArray[Any], Box], Seen]  # takes a window's voxels and its place
+
 
 def survey(client: Client, volume: Volume, diameter: Lengths, advance: Callable[[int], object]) -> list[Window]:
     """Return the sample. It holds no blob only if nothing in the whole volume stands out from its noise."""
-    work = functools.partial(_examine_all, diameter)
     sample: dict[Box, Window] = {}
     seen = 0
     for boxes in _rounds(volume.shape, diameter):
-        for _, windows in map_pieces(client, volume, work, _tasks(boxes, volume.chunks, count_slots(client))):
+        for windows in _visit(client, volume, boxes, functools.partial(_examine, diameter)):
             sample |= {box: window for box, window in windows.items() if window}
             advance(len(windows))
         seen += len(boxes)
@@ -40,6 +44,28 @@ def survey(client: Client, volume: Volume, diameter: Lengths, advance: Callable[
         if not blobs and len(sample) > _LARGEST_ROUND:
             sample.clear()
     return [sample[box] for box in sorted(sample)]
+
+
+def sample_windows(client: Client, volume: Volume, diameter: Lengths, count: int, look: Look[Seen]) -> list[Seen]:
+    """Return what ``look`` makes of the survey's first ``count`` windows."""
+    boxes = list(itertools.islice(itertools.chain.from_iterable(_rounds(volume.shape, diameter)), count))
+    return _look_at(client, volume, boxes, look)
+
+
+def examine_around(client: Client, volume: Volume, diameter: Lengths, places: list[NDArray[Any]]) -> list[Window]:
+    """Examine a window that is centred on each of ``places``."""
+    reach = np.maximum(np.multiply(diameter, 2), 16)
+    boxes = sorted({Box(as_shape(at - reach), as_shape(at + reach)).intersect(Box.of(volume.shape)) for at in places})
+    return [window for window in _look_at(client, volume, boxes, functools.partial(_examine, diameter)) if window]
+
+
+def _look_at(client: Client, volume: Volume, boxes: list[Box], look: Look[Seen]) -> list[Seen]:
+    seen = {box: value for windows in _visit(client, volume, boxes, look) for box, value in windows.items()}
+    return [seen[box] for box in boxes]
+
+
+def _examine(diameter: Lengths, voxels: NDArray[Any], window: Box) -> Window | None:
+    return examine(voxels, diameter, window.start)
 
 
 def _rounds(shape: Shape, diameter: Lengths) -> Iterator[list[Box]]:
@@ -65,6 +91,11 @@ def _rounds(shape: Shape, diameter: Lengths) -> Iterator[list[Box]]:
 Reads = dict[Box, list[Box]]  # a box to read, and the windows in it
 
 
+def _visit(client: Client, volume: Volume, boxes: list[Box], look: Look[Seen]) -> Iterator[dict[Box, Seen]]:
+    tasks = _tasks(boxes, volume.chunks, count_slots(client))
+    return (windows for _, windows in map_pieces(client, volume, functools.partial(_look_at_all, look), tasks))
+
+
 def _tasks(boxes: list[Box], chunks: Shape, slots: int) -> Iterator[tuple[Reads, list[Box]]]:
     """Share windows among tasks. Those in the same chunks are read together, and so decoded once."""
     groups = defaultdict(list)
@@ -77,9 +108,9 @@ def _tasks(boxes: list[Box], chunks: Shape, slots: int) -> Iterator[tuple[Reads,
         yield task, list(task)
 
 
-def _examine_all(diameter: Lengths, reads: Reads, read: Reader) -> dict[Box, Window | None]:
-    windows: dict[Box, Window | None] = {}
+def _look_at_all(look: Look[Seen], reads: Reads, read: Reader) -> dict[Box, Seen]:
+    windows: dict[Box, Seen] = {}
     for hull, boxes in reads.items():
         voxels = read(hull)
-        windows |= {box: examine(voxels[box.within(hull)], diameter, box.start) for box in boxes}
+        windows |= {box: look(voxels[box.within(hull)], box) for box in boxes}
     return windows

@@ -20,8 +20,19 @@ from bigcount_cli.options import device_option, per_axis
 )
 @click.option("--spacing", metavar="Z,Y,X", callback=per_axis, help="Voxel size in µm.  [default: from the file]")
 @click.option("--channel", metavar="NAME|INDEX", help="The nuclear stain, where there are several channels.")
+@click.option(
+    "--method",
+    type=click.Choice(["gan", "watershed", "objects"]),
+    default="gan",
+    show_default=True,
+    help="The learned counter, or one of two classical baselines.",
+)
 @click.option("--model", type=click.Path(path_type=Path), help="Weights.  [default: the shipped model]")
-@click.option("--threshold", type=float, help="Level of the cores, from 0 to 1.  [default: the model's]")
+@click.option(
+    "--threshold",
+    type=float,
+    help="Level of the cores from 0 to 1, or for a baseline an intensity.  [default: the model's, or Otsu's]",
+)
 @click.option("--block", metavar="Z,Y,X", callback=per_axis, help="Input voxels in a task, rounded to whole tiles.")
 @device_option
 @click.option("--workers", type=int, help="Number of threads, or of GPUs.  [default: all]")

@@ -13,10 +13,13 @@ from scipy.spatial.distance import cdist
 from bigcount import BigcountError
 from bigcount.blockwise.tiling import plan_tiling
 
+BASELINES = ["watershed", "objects"]
 
-def test_nuclei_on_a_face_an_edge_and_a_corner_of_blocks_count_once(count):
+
+@pytest.mark.parametrize(("method", "diameter"), [("gan", 9), ("watershed", 10), ("objects", 9)])
+def test_nuclei_on_a_face_an_edge_and_a_corner_of_blocks_count_once(count, method, diameter):
     centres = [(63.5, 30, 30), (63.5, 63.5, 100), (63.5, 63.5, 63.5)]
-    result = count(balls((128,) * 3, centres, diameter=9), diameter=9, block=64)
+    result = count(balls((128,) * 3, centres, diameter=diameter), diameter=diameter, block=64, method=method)
     assert (result.summary["blocks"], result.summary["block"]) == (8, [64] * 3)
     assert_found(result, centres)
     assert list(result.nuclei.id) == [1, 2, 3]
@@ -29,10 +32,12 @@ def test_a_nucleus_in_the_last_ragged_block_keeps_its_position(count):
     assert_found(result, centres)
 
 
-@pytest.mark.parametrize(("block", "blocks"), [(1000, 1), (1, 64)])
-def test_more_nuclei_than_sixteen_bits_can_number(count, tmp_path, block, blocks):
+@pytest.mark.parametrize(
+    ("method", "block", "blocks"), [("gan", 1000, 1), ("gan", 1, 64), ("objects", 1000, 1), ("objects", 80, 64)]
+)
+def test_more_nuclei_than_sixteen_bits_can_number(count, tmp_path, method, block, blocks):
     cell = balls((7, 7, 7), [(3, 3, 3)], diameter=5.5, noise=0, blur=0.5)
-    result = count(np.tile(cell, (41, 41, 41)), diameter=5.5, block=block, out=tmp_path)
+    result = count(np.tile(cell, (41, 41, 41)), diameter=5.5, block=block, method=method, out=tmp_path)
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["blocks"] == blocks
     assert result.count == summary["count"] == 68_921
@@ -63,8 +68,9 @@ def test_nuclei_on_a_ramp_give_one_table_for_any_block(count):
 
 
 @pytest.mark.parametrize("value", [0, 777, -3.5, np.nan])
-def test_a_constant_volume_gives_a_table_with_only_its_header(count, tmp_path, value):
-    assert count(np.full((40, 50, 60), value), diameter=10, out=tmp_path).count == 0
+@pytest.mark.parametrize("method", ["gan", *BASELINES])
+def test_a_constant_volume_gives_a_table_with_only_its_header(count, tmp_path, value, method):
+    assert count(np.full((40, 50, 60), value), diameter=10, method=method, out=tmp_path).count == 0
     assert (tmp_path / "nuclei.csv").read_text() == "id,z,y,x,score,touches_face\n"
 
 
@@ -93,6 +99,21 @@ NOISES = {
 @pytest.mark.parametrize("kind", NOISES)
 def test_noise_counts_nothing(count, kind, diameter):
     assert count(NOISES[kind](np.random.default_rng(0), (40, 100, 120)), diameter=diameter).count == 0
+
+
+@pytest.mark.parametrize(("method", "diameter"), [("watershed", 10), ("watershed", (3, 6, 6)), ("objects", None)])
+@pytest.mark.parametrize("kind", NOISES)
+def test_noise_counts_nothing_with_a_baseline(count, kind, method, diameter):
+    result = count(NOISES[kind](np.random.default_rng(0), (30, 64, 80)), diameter=diameter, method=method)
+    assert (result.count, result.summary["threshold"]) == (0, None)
+
+
+@pytest.mark.parametrize("method", BASELINES)
+def test_a_baseline_finds_one_nucleus_where_otsus_threshold_would_halve_the_noise(count, method):
+    centres = [(63.5, 63.5, 63.5)]  # on a corner of the survey's windows, too
+    assert_found(
+        count(balls((100, 100, 100), centres, background=1000, noise=150), diameter=10, method=method), centres
+    )
 
 
 def test_nuclei_at_the_faces_are_found_and_flagged(count):
@@ -151,6 +172,14 @@ def test_bad_values_give_the_clean_count(count, kind, diameter):
     centres = scattered((54, 72, 90), pitch=18)
     clean = balls((54, 72, 90), centres, diameter=diameter, background=3000, brightness=500).astype(np.float64)
     assert count(SPOILERS[kind](clean), diameter=diameter).count == len(centres)
+
+
+@pytest.mark.parametrize("method", BASELINES)
+@pytest.mark.parametrize("kind", [kind for kind in SPOILERS if kind not in ("-inf", "masked margins", "big-endian")])
+def test_bad_values_give_a_baseline_the_clean_count(count, kind, method):
+    centres = scattered((54, 54, 72), pitch=18)
+    clean = balls((54, 54, 72), centres, background=3000, brightness=500).astype(np.float64)
+    assert count(SPOILERS[kind](clean), diameter=10, method=method).count == len(centres)
 
 
 @pytest.mark.parametrize("diameter", [(2, 12, 12), (4, 4, 4), (5, 20, 20), (28, 28, 28)])

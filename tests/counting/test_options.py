@@ -4,6 +4,7 @@ import zarr
 from phantoms import balls
 
 import bigcount
+from bigcount.networks.weights import SHIPPED
 
 IMAGE = balls((24, 40, 40), [(10, 12, 25)], diameter=(5, 10, 10), blur=0.5)
 
@@ -56,6 +57,12 @@ def test_the_input_is_left_as_it_was():
         ({"threshold": 0}, "--threshold must"),
         ({"threshold": np.nan}, "--threshold must"),
         ({"threshold": "0.5"}, "--threshold must"),
+        ({"threshold": 600.0}, "between 0.01 and 0.99"),
+        ({"method": "objects", "threshold": np.nan}, "must be an intensity"),
+        ({"method": "watershed", "threshold": "600"}, "must be an intensity"),
+        ({"method": "otsu"}, "no method 'otsu'"),
+        ({"method": "objects", "model": SHIPPED, "diameter": None}, "objects uses no model; leave out --model"),
+        ({"method": "watershed", "model": SHIPPED}, "uses no model once --diameter is given"),
         ({"workers": 0}, "--workers must"),
         ({"workers": 1.5}, "--workers must"),
         ({"device": "tpu"}, "no device 'tpu'"),

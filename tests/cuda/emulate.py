@@ -13,9 +13,11 @@ import types
 from collections import Counter
 
 import cupy
+import cupyx.scipy.ndimage
 import dask_cuda
 import numpy as np
 import torch
+from cucim.core.operations import morphology
 from cucim.skimage import measure
 from phantoms import balls, scattered
 from scipy import ndimage
@@ -24,6 +26,7 @@ import bigcount
 from bigcount import backend
 from bigcount.blockwise import cluster
 
+FILTERS = ("gaussian_filter", "maximum_filter")
 calls, moved = Counter(), Counter()
 
 
@@ -121,6 +124,11 @@ def label(*args, real=measure.label, **kwargs):
     return to_device(labels), count
 
 
+def distance(*args, real=morphology.distance_transform_edt, **kwargs):
+    bind("cucim.distance_transform_edt", real, *args, **kwargs)
+    return on_device(ndimage.distance_transform_edt, *args, **kwargs).astype(np.float32)
+
+
 def cuda_cluster(real=dask_cuda.LocalCUDACluster, **kwargs):
     bind("LocalCUDACluster", real, **kwargs)
     # It hands on the options that it does not name, so those must be LocalCluster's.
@@ -132,16 +140,30 @@ def cuda_cluster(real=dask_cuda.LocalCUDACluster, **kwargs):
 def main():
     image = balls((40, 90, 130), scattered((40, 90, 130))).astype(np.float32)
     image[::7, ::9, :50:5] = np.nan
-    on_cpu = bigcount.count(image, diameter=10, device="cpu")
+    methods = ("gan", "watershed", "objects")
+    on_cpu = {method: bigcount.count(image, diameter=10, method=method, device="cpu") for method in methods}
 
     measure.label, dask_cuda.LocalCUDACluster, torch.cuda.device_count = label, cuda_cluster, lambda: 1
+    morphology.distance_transform_edt = distance
+    real = {"cupy": cupy, "cupyx.scipy.ndimage": cupyx.scipy.ndimage}
     sys.modules["cupy"] = CheckedCupy("cupy")
+    sys.modules["cupyx.scipy.ndimage"] = types.SimpleNamespace(
+        **{
+            name: Checked(f"cupyx.{name}", getattr(cupyx.scipy.ndimage, name), getattr(ndimage, name))
+            for name in FILTERS
+        }
+    )
     backend.get_backend("cuda")
-    sys.modules["cupy"] = cupy
-    result = bigcount.count(image, diameter=10, block=1)
-    assert result.summary["device"] == "cuda"
-    same = result.nuclei.equals(on_cpu.nuclei)
-    print(json.dumps({"calls": calls, "moved": moved, "summary": result.summary, "same_as_cpu": same}))
+    sys.modules.update(real)
+    runs = {}
+    for method in methods:
+        calls.clear()
+        moved.clear()
+        result = bigcount.count(image, diameter=10, method=method, block=64)
+        assert result.summary["device"] == "cuda"
+        same = result.nuclei.equals(on_cpu[method].nuclei)
+        runs[method] = {"calls": dict(calls), "moved": dict(moved), "summary": result.summary, "same_as_cpu": same}
+    print(json.dumps(runs))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,12 @@ import torch
 
 from bigcount.backend import get_backend
 
+CALLS = {
+    "gan": {"cupy.from_dlpack", "cupy.where"},
+    "watershed": {"cucim.distance_transform_edt", "cupyx.gaussian_filter", "cupyx.maximum_filter"},
+    "objects": set(),
+}
+
 
 @pytest.fixture(scope="module")
 def emulated(root):
@@ -21,17 +27,19 @@ def emulated(root):
     return json.loads(run.stdout.splitlines()[-1])
 
 
-def test_every_cuda_call_fits_the_real_signatures_and_the_table_is_the_cpus(emulated):
-    expected = {"LocalCUDACluster", "cucim.label", "cupy.from_dlpack", "cupy.bincount", "cupy.maximum.at", "cupy.where"}
-    assert expected <= set(emulated["calls"])
-    assert emulated["summary"]["count"] == 80
-    assert emulated["same_as_cpu"]
+@pytest.mark.parametrize("method", CALLS)
+def test_every_cuda_call_fits_the_real_signatures_and_the_table_is_the_cpus(emulated, method):
+    run = emulated[method]
+    assert {"LocalCUDACluster", "cucim.label", "cupy.bincount", "cupy.maximum.at"} | CALLS[method] <= set(run["calls"])
+    assert run["summary"]["count"] == 80
+    assert run["same_as_cpu"]
 
 
-def test_a_block_goes_up_once_and_only_sums_and_seams_come_down(emulated):
-    summary = emulated["summary"]
-    assert emulated["moved"]["volumes up"] == summary["blocks"] > 1
-    assert emulated["moved"]["values down"] < math.prod(summary["shape"]) / 100
+@pytest.mark.parametrize("method", CALLS)
+def test_a_block_goes_up_once_and_only_sums_and_seams_come_down(emulated, method):
+    summary, moved = emulated[method]["summary"], emulated[method]["moved"]
+    assert moved["volumes up"] == summary["blocks"] > 1
+    assert moved["values down"] < math.prod(summary["shape"]) / 100
 
 
 def test_torch_and_the_backend_share_memory(device):
