@@ -33,9 +33,11 @@ class Optics:
     saturation: float = np.inf  #: the highest brightness recorded
 
     @classmethod
-    def random(cls, rng: np.random.Generator, diameter: float) -> Optics:
-        across = rng.uniform(3.5, diameter) if rng.random() < 0.15 else diameter
-        planes = log_uniform(rng, 1.8, across) if rng.random() < 0.55 else across
+    def random(cls, rng: np.random.Generator, diameter: float, *, overview: bool = False) -> Optics:
+        """Draw a microscope; for an ``overview``, one in which a nucleus is only a few voxels."""
+        across = rng.uniform(3.5, diameter) if rng.random() < 0.1 else diameter
+        across = rng.uniform(3, 6) if overview else across
+        planes = log_uniform(rng, 1.8, across) if overview or rng.random() < 0.55 else across
         step = (diameter / planes, diameter / across, diameter / across)
         if rng.random() < 0.04:
             noise = sometimes(rng, 0.5, 0.01, 0.1)
@@ -43,13 +45,15 @@ class Optics:
         # A nucleus of few voxels stays visible only with less noise in each.
         noise = log_uniform(rng, 0.01, 0.45) / float(np.prod(step)) ** 0.4
         shot_share = rng.random()
+        # With a wide pinhole or none, a nucleus throws a column of light past several of its neighbours.
+        columns = not overview and rng.random() < 0.25
         return cls(
             blur_xy=log_uniform(rng, 0.03, 0.12),
             # Planes are set far apart where the optical section is thick.
             blur_z=max(log_uniform(rng, 0.05, 0.3), rng.uniform(0, 0.8) / planes),
-            defocus=sometimes(rng, 0.75, 0.2, 4),
-            cone_length=log_uniform(rng, 0.45, 1.3),
-            cone_slope=log_uniform(rng, 0.05, 0.5),
+            defocus=log_uniform(rng, 1, 7) if columns else sometimes(rng, 0.4 if overview else 0.7, 0.2, 4),
+            cone_length=log_uniform(rng, 0.9, 2.5) if columns else log_uniform(rng, 0.45, 1.3),
+            cone_slope=log_uniform(rng, 0.02, 0.2) if columns else log_uniform(rng, 0.05, 0.5),
             aberration=rng.triangular(-1, 0, 1),
             haze=sometimes(rng, 0.6, 0.08, 2),
             haze_width=log_uniform(rng, 0.25, 1.5),

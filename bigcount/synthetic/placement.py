@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import cKDTree
 from scipy.spatial.transform import Rotation
 
-from bigcount.geometry import Shape
-from bigcount.synthetic.fields import log_uniform, smooth_noise, sometimes
+from bigcount.errors import BigcountError
+from bigcount.geometry import Shape, show
+from bigcount.synthetic.fields import Field, smooth_noise, sometimes
 
 Floats = NDArray[np.float64]
 
@@ -26,6 +27,9 @@ class Packing:
     size: float = 1.0  #: median size, relative to the stated diameter
     size_spread: float = 0.08  #: log-normal σ of size between nuclei
     elongation: float = 0.1  #: log-normal σ between a nucleus's axes
+    shrunken: float = 0.0  #: share of nuclei that are much smaller, as after division
+    wobble: float = 0.04  #: σ, in diameters, of the smooth warp that makes ellipsoids lumpy
+    bending: float = 0.0  #: σ of the curvature that makes them beans
     flattening: float = 1.0  #: extent in z, relative to the stated diameter
     aligned: bool = False  #: whether neighbours point the same way, as in an epithelium
     rows: bool = False  #: whether nuclei stand on a lattice
@@ -39,7 +43,10 @@ class Packing:
             tissue=rng.uniform(0.15, 0.85) if rng.random() < 0.6 else 1.0,
             size=math.exp(rng.triangular(-0.32, 0, 0.3)),
             size_spread=rng.uniform(0.02, 0.2),
-            elongation=log_uniform(rng, 0.04, 0.36),
+            elongation=rng.triangular(0.03, 0.08, 0.42),
+            shrunken=sometimes(rng, 0.3, 0.03, 0.2),
+            wobble=rng.triangular(0, 0.02, 0.11),
+            bending=sometimes(rng, 0.3, 0.15, 0.5),
             flattening=math.exp(rng.triangular(-0.3, 0, 0.42)),
             aligned=rng.random() < 0.25,
             rows=rng.random() < 0.12,
@@ -53,15 +60,21 @@ class Ellipsoids:
     centres: Floats  #: (n, 3)
     frames: Floats  #: (n, 3, 3)
 
+    def __getitem__(self, keep: NDArray[np.bool_ | np.intp]) -> Ellipsoids:
+        return Ellipsoids(self.centres[keep], self.frames[keep])
+
+    def inside(self, shape: Shape, margin: float = 0) -> NDArray[np.bool_]:
+        """Mark those centred at least ``margin`` voxels within a volume."""
+        return np.asarray(np.minimum(self.centres, np.array(shape) - 1 - self.centres).min(axis=1) >= margin)
+
 
 def place(rng: np.random.Generator, shape: Shape, diameter: float, packing: Packing) -> Ellipsoids:
     """Scatter ellipsoids over a volume and a little beyond its faces, and push them apart."""
     radius = diameter / 2 * packing.size
     centres = _starting_points(rng, shape, radius, packing)
     if packing.tissue < 1:
-        tissue = smooth_noise(rng, shape, diameter * rng.uniform(0.8, 2.5))
-        voxels = np.clip(centres.astype(int), 0, np.array(shape) - 1)
-        centres = centres[tissue[tuple(voxels.T)] <= np.quantile(tissue[::4, ::4, ::4], packing.tissue)]
+        tissue, levels = _tissue(rng, shape, diameter, centres)
+        centres = centres[levels <= np.quantile(tissue[::4, ::4, ::4], packing.tissue)]
     if not len(centres):
         return Ellipsoids(centres, np.empty((0, 3, 3)))
     frames = _frames(rng, len(centres), radius, packing)
@@ -75,6 +88,27 @@ def place(rng: np.random.Generator, shape: Shape, diameter: float, packing: Pack
     keep = np.ones(len(centres), bool)
     keep[pairs[distances < contact * packing.separation * 0.88, 1]] = False
     return Ellipsoids(centres[keep], frames[keep])
+
+
+def place_exactly(rng: np.random.Generator, shape: Shape, diameter: float, packing: Packing, number: int) -> Ellipsoids:
+    """Centre ``number`` nuclei in a volume: in clumps as crowded as ``packing``, or more crowded if need be."""
+    fill = max(packing.fill, number * math.pi / 6 * diameter**3 / math.prod(shape))
+    while fill < 1:
+        ellipsoids = place(rng, shape, diameter, replace(packing, fill=fill))
+        ellipsoids = ellipsoids[_tissue(rng, shape, diameter, ellipsoids.centres)[1].argsort()]
+        so_far = ellipsoids.inside(shape).cumsum()
+        if number in so_far:
+            return ellipsoids[so_far <= number]
+        fill *= 1.15
+    raise BigcountError(
+        f"{number} nuclei of {diameter:g} voxels do not fit in {show(shape)}; ask for fewer or smaller ones."
+    )
+
+
+def _tissue(rng: np.random.Generator, shape: Shape, diameter: float, centres: Floats) -> tuple[Field, Field]:
+    """Return a smooth field whose low places are tissue, and its levels at ``centres``."""
+    field = smooth_noise(rng, shape, diameter * rng.uniform(0.8, 2.5))
+    return field, field[*np.clip(centres.astype(int), 0, np.array(shape) - 1).T]
 
 
 def _starting_points(rng: np.random.Generator, shape: Shape, radius: float, packing: Packing) -> Floats:
@@ -99,6 +133,8 @@ def _frames(rng: np.random.Generator, count: int, radius: float, packing: Packin
         turns = Rotation.from_rotvec(rng.normal(0, 0.25, (count, 3))) * turns[0]
     stretch = np.clip(stretch - stretch.mean(axis=1, keepdims=True), -0.5, 0.65)
     sizes = np.clip(rng.normal(0, packing.size_spread, (count, 1)), -0.35, 0.4)
+    if packing.shrunken:
+        sizes = np.where(rng.random((count, 1)) < packing.shrunken, rng.uniform(-0.55, -0.3, (count, 1)), sizes)
     radii = radius * np.exp(stretch + sizes)
     return np.asarray(turns.as_matrix() / radii[:, :, None] / (packing.flattening, 1, 1))
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from bigcount.geometry import Shape
 from bigcount.synthetic.fields import Field, smooth_noise
-from bigcount.synthetic.placement import Ellipsoids
+from bigcount.synthetic.placement import Ellipsoids, Packing
 
 _REACH = 1.25  # in radii: how far a nucleus is felt by its neighbours
 
@@ -26,9 +26,13 @@ class Nuclei:
     depth: Field
     offset: Field  #: (3, z, y, x), the position within the owner, whose surface is the unit sphere
 
+    def labels(self) -> NDArray[np.int32]:
+        """Number the nuclei from 1, in the order of the ellipsoids."""
+        return np.where(self.depth > 0, self.owner + 1, 0)
 
-def draw(rng: np.random.Generator, shape: Shape, diameter: float, ellipsoids: Ellipsoids) -> Nuclei:
-    wobble = diameter * rng.uniform(0, 0.075)
+
+def draw(rng: np.random.Generator, shape: Shape, diameter: float, ellipsoids: Ellipsoids, packing: Packing) -> Nuclei:
+    wobble = diameter * packing.wobble
     warp = np.stack([wobble * smooth_noise(rng, shape, 0.36 * diameter) for _ in range(3)])
     grid = np.indices(shape, dtype=np.float32) + warp
     owner = np.zeros(shape, np.int32)
@@ -38,13 +42,17 @@ def draw(rng: np.random.Generator, shape: Shape, diameter: float, ellipsoids: El
     # Each nucleus is warped about its own centre, so that the centre stays true.
     voxels = np.clip(np.rint(ellipsoids.centres).astype(int), 0, np.array(shape) - 1)
     anchors = (ellipsoids.centres + warp[:, *voxels.T].T).astype(np.float32)
-    reach = _REACH * np.linalg.norm(np.linalg.inv(ellipsoids.frames), axis=2) + wobble
+    bends = np.clip(rng.normal(0, packing.bending, len(anchors)), -0.7, 0.7).astype(np.float32)
+    longest = np.linalg.norm(ellipsoids.frames, axis=2).argmin(axis=1)
+    reach = (_REACH + abs(bends[:, None]) / 2) * np.linalg.norm(np.linalg.inv(ellipsoids.frames), axis=2) + wobble
     starts = np.maximum(np.ceil(ellipsoids.centres - reach), 0).astype(int).tolist()
     stops = np.maximum(np.ceil(ellipsoids.centres + reach), 0).astype(int).tolist()
     for index, frame in enumerate(ellipsoids.frames.astype(np.float32)):
         box = tuple(map(slice, starts[index], stops[index]))
         points = grid[:, *box] - anchors[index, :, None, None, None]
         local = (frame @ points.reshape(3, -1)).reshape(points.shape)
+        if packing.bending:
+            local[longest[index] - 1] += bends[index] * local[longest[index]] ** 2
         depth = 1 - np.sqrt((local * local).sum(axis=0))
         wins = depth > first[box]
         np.maximum(second[box], np.minimum(first[box], depth), out=second[box])

@@ -16,14 +16,16 @@ class Stain:
     """The look of a specimen. The defaults are a clean DNA stain."""
 
     variation: float = 0.2  #: log-normal σ of brightness between nuclei
+    packing_gain: float = 0.0  #: brightness falls with this power of a nucleus's size; 3 for equal DNA in each
     speckle: float = 0.15  #: log-normal σ of chromatin texture
     rim: float = 0.0  #: extra brightness of the envelope; negative for nuclei that fade toward it
     nucleoli: float = 0.0  #: how dark nucleoli are, up to 1
-    mitotic: float = 0.0  #: share of nuclei that are condensed into a bright plate
+    mitotic: float = 0.0  #: share of nuclei that are condensed into a bright plate, or into loose chromosomes
     cytoplasm: float = 0.05  #: brightness around nuclei
     autofluorescence: float = 0.0  #: brightness of tissue, with or without nuclei
     specks: float = 0.0  #: grains of debris in the volume of one nucleus
     ghosts: float = 0.0  #: brightness of unstained cells, which glow faintly
+    bodies: float = 0.0  #: brightness of round cells, twice as wide as a nucleus, that are stained throughout
     sheets: float = 0.0  #: brightness of walls and membranes
     fibres: float = 0.0  #: brightness of fibres and vessels
 
@@ -33,14 +35,16 @@ class Stain:
             return cls(variation=rng.uniform(0, 0.2), speckle=0, cytoplasm=0, rim=-sometimes(rng, 0.4, 0.5, 1))
         return cls(
             variation=rng.uniform(0.05, 0.55),
+            packing_gain=rng.uniform(0, 2),
             speckle=log_uniform(rng, 0.04, 0.45),
-            rim=rng.choice([0, rng.uniform(-0.8, 0), log_uniform(rng, 0.2, 2)], p=[0.45, 0.3, 0.25]),
+            rim=rng.choice([0, rng.uniform(-0.8, 0), log_uniform(rng, 0.2, 4)], p=[0.45, 0.3, 0.25]),
             nucleoli=sometimes(rng, 0.4, 0.3, 1),
             mitotic=sometimes(rng, 0.55, 0.03, 0.3),
             cytoplasm=sometimes(rng, 0.6, 0.02, 0.4),
-            autofluorescence=sometimes(rng, 0.4, 0.03, 0.6) + sometimes(rng, 0.07, 0.6, 5),
+            autofluorescence=sometimes(rng, 0.4, 0.03, 0.6) + sometimes(rng, 0.04, 0.6, 5),
             specks=sometimes(rng, 0.5, 0.004, 0.25),
             ghosts=sometimes(rng, 0.25, 0.01, 0.06),
+            bodies=sometimes(rng, 0.2, 0.05, 0.35),
             sheets=sometimes(rng, 0.18, 0.2, 5),
             fibres=sometimes(rng, 0.15, 0.3, 4),
         )
@@ -63,7 +67,9 @@ def stain(rng: np.random.Generator, nuclei: Nuclei, diameter: float, look: Stain
         width = rng.uniform(0.06, 0.16)
         around += look.fibres * _sheet(rng, shape, diameter, width) * _sheet(rng, shape, diameter, width)
     if look.specks:
-        around += _specks(rng, shape, diameter, look.specks)
+        around += log_uniform(rng, 0.4, 3) * _balls(rng, shape, diameter, look.specks, (0.06, 0.19))
+    if look.bodies:
+        around += look.bodies * _balls(rng, shape, diameter, log_uniform(rng, 0.005, 0.04), (0.75, 1.2))
     dye: Field = around * (1 - inside) + inside * _chromatin(rng, nuclei, diameter, look)
     if look.autofluorescence:
         edge = smooth_noise(rng, shape, diameter * rng.uniform(1, 4)) + rng.uniform(0, 2)
@@ -83,7 +89,9 @@ def _chromatin(rng: np.random.Generator, nuclei: Nuclei, diameter: float, look: 
     near = nuclei.depth > -1 / diameter
     owner, depth, offset = nuclei.owner[near], np.maximum(nuclei.depth[near], 0), nuclei.offset[:, near]
 
-    dye = np.exp(look.variation * np.clip(rng.normal(size=count), -2.2, 2.5))[owner]
+    smallness = np.cbrt(abs(np.linalg.det(nuclei.ellipsoids.frames)))
+    brightness = (smallness / np.median(smallness) if count else smallness) ** look.packing_gain
+    dye = (brightness * np.exp(look.variation * np.clip(rng.normal(size=count), -2.2, 2.5)))[owner]
     dye *= _texture(rng, shape, diameter * log_uniform(rng, 0.05, 0.15), look.speckle)[near]
     dye *= (1 + look.rim * np.exp(-depth / 0.25)) / (1 + 0.45 * look.rim)
     if look.nucleoli:
@@ -95,7 +103,10 @@ def _chromatin(rng: np.random.Generator, nuclei: Nuclei, diameter: float, look: 
         dividing = (rng.random(count) < look.mitotic)[owner]
         half_axes = rng.uniform((0.25, 0.55, 0.65), (0.6, 1, 1), (count, 3)).T
         plate = 1 - np.linalg.norm(offset[:, dividing] / half_axes[:, owner[dividing]], axis=0)
-        dye[dividing] *= rng.uniform(0, 0.2) + rng.uniform(1.5, 5) * np.clip(0.5 + plate * diameter / 4, 0, 1)
+        condensed = np.clip(0.5 + plate * diameter / 4, 0, 1)
+        chromosomes = np.clip(2 * smooth_noise(rng, shape, diameter * rng.uniform(0.07, 0.12))[near][dividing], 0, 1)
+        condensed = np.where((rng.random(count) < 0.35)[owner[dividing]], 0.7 * chromosomes, condensed)
+        dye[dividing] *= rng.uniform(0, 0.2) + rng.uniform(1.5, 5) * condensed
 
     field = np.zeros(shape, np.float32)
     field[near] = dye
@@ -109,16 +120,18 @@ def _sheet(rng: np.random.Generator, shape: Shape, diameter: float, width: float
     return np.exp(-np.minimum(distance**2 / 2, 20)) * _texture(rng, shape, diameter / 2, 0.25)
 
 
-def _specks(rng: np.random.Generator, shape: Shape, diameter: float, density: float) -> Field:
+def _balls(
+    rng: np.random.Generator, shape: Shape, diameter: float, density: float, radii: tuple[float, float]
+) -> Field:
+    """Scatter ``density`` balls to the volume of one nucleus. Their radii, in diameters, lie within ``radii``."""
     field = np.zeros(shape, np.float32)
-    brightness = log_uniform(rng, 0.4, 3)
     for _ in range(rng.poisson(density * field.size / (0.52 * diameter**3))):
-        centre, radius = rng.random(3) * shape, diameter * log_uniform(rng, 0.06, 0.19)
+        centre, radius = rng.random(3) * shape, diameter * log_uniform(rng, *radii)
         box = tuple(
             slice(max(int(c - radius), 0), min(int(c + radius) + 2, size))
             for c, size in zip(centre, shape, strict=True)
         )
         z, y, x = (axis - c for axis, c in zip(np.ogrid[box], centre, strict=True))
         ball = np.clip(radius + 0.5 - np.sqrt(z * z + y * y + x * x), 0, 1)
-        field[box] += brightness * log_uniform(rng, 0.5, 2) * ball
+        field[box] += log_uniform(rng, 0.5, 2) * ball
     return field
