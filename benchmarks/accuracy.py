@@ -1,36 +1,178 @@
-"""Count every third-party volume with its stated diameter and no other option, then score the tables.
+"""Print the accuracy tables of docs/accuracy.md, as Markdown.
 
-BIGCOUNT_DATA names the data folder. Its scorer, ../tools/score_nuclei.py, lies beside it.
+BIGCOUNT_DATA names the third-party data. Some tables train networks first, which takes about 2.5 hours on one
+core in all; --work keeps those for the next run.
 """
 
 import argparse
-import csv
+import functools
 import os
-import subprocess
-import sys
-import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import cases
+import painting
+import pandas as pd
+from real import RealVolume, real_volumes
+from trained import ADAPTED_TO, DIAMETER, PAINTED_AFTER, Work
 
 import bigcount
+from bigcount.blockwise.cluster import local_client
+from bigcount.evaluation.scores import Evaluation, Pair, Score
+
+Rows = Iterator[list[object]]
+_OBJECT_LEVELS = (0.3, 0.5, 0.7, 0.9, 1.1, 1.3)  # from the background at 0 to a typical nucleus at 1
+
+
+@dataclass(frozen=True)
+class Trial:
+    image: Any
+    diameter: Any
+    score: Callable[[pd.DataFrame], Score]
+
+
+@dataclass(frozen=True)
+class Bench:
+    count: Callable[..., bigcount.Result]
+    work: Work
+    model: str | None
+
+    def run(self, trials: list[Trial], *, estimate: bool = False, level: float | None = None, **options) -> Evaluation:
+        if "method" not in options:
+            options.setdefault("model", self.model)
+        pairs = []
+        for trial in trials:
+            given = {} if estimate else {"spacing": 1, "diameter": trial.diameter}
+            if level is not None:
+                scale = self.count(trial.image, method="watershed", **given).summary["intensity"]
+                options["threshold"] = scale["background"] + level * (scale["nucleus"] - scale["background"])
+            pairs.append(Pair("", "", None, trial.score(self.count(trial.image, **given, **options).nuclei)))
+        return Evaluation("centre", tuple(pairs))
+
+    def methods(self, trials: list[Trial], *, estimate: bool = False) -> list[Evaluation]:
+        """Score the counter and both baselines. As in the paper, `objects` gets the threshold that suits it best."""
+        objects = [self.run(trials, method="objects")]
+        objects += [] if estimate else [self.run(trials, method="objects", level=level) for level in _OBJECT_LEVELS]
+        learned, watershed = (self.run(trials, estimate=estimate, **o) for o in ({}, {"method": "watershed"}))
+        return [learned, watershed, max(objects, key=lambda result: result.overall.f1)]
+
+    def painted(self, nuclei: int) -> list[Trial]:
+        folders = sorted(self.work.test_volumes(nuclei).glob("0*"))
+        return [_labelled(folder / "image.zarr", folder / "labels.zarr", DIAMETER) for folder in folders]
+
+
+def _labelled(image: Any, labels: Any, diameter: Any) -> Trial:
+    return Trial(image, diameter, lambda nuclei: bigcount.evaluate(nuclei, labels, diameter=diameter).overall)
+
+
+def _trials(volumes: Iterable[RealVolume]) -> list[Trial]:
+    return [Trial(volume.image, volume.diameter, volume.score) for volume in volumes]
+
+
+def sources(*, complete: bool = True) -> dict[str, list[Trial]]:
+    trials = defaultdict(list)
+    for volume in real_volumes().values():
+        if volume.complete == complete:
+            trials[volume.source] += _trials([volume])
+    return trials
+
+
+def _cell(*results: Evaluation) -> str:
+    return f"{fmean(r.overall.f1 for r in results):.3f}, {fmean(r.mape for r in results):.1%}"
+
+
+def _by_source(columns: list[str], score: Callable[[list[Trial]], list[Evaluation]]) -> Rows:
+    yield ["F1, MAPE", "True nuclei", *columns]
+    scored = {source: score(trials) for source, trials in sources().items()}
+    for source, results in scored.items():
+        yield [source, results[0].overall.true, *map(_cell, results)]
+    yield ["**Mean over sources**", "", *(f"**{_cell(*column)}**" for column in zip(*scored.values(), strict=True))]
+    for source, trials in sources(complete=False).items():
+        results = score(trials)
+        yield [f"{source}, recall only", results[0].overall.true, *(f"{r.overall.recall:.3f}" for r in results)]
+
+
+_METHODS = ["gan", "watershed", "objects"]
+
+
+def given(bench: Bench) -> Rows:
+    """Real volumes, diameter given"""
+    return _by_source(_METHODS, bench.methods)
+
+
+def estimated(bench: Bench) -> Rows:
+    """Real volumes, no option"""
+    return _by_source(_METHODS, functools.partial(bench.methods, estimate=True))
+
+
+def synthetic(bench: Bench) -> Rows:
+    """Ten volumes of 64 × 128 × 128 painted by a SpCycleGAN"""
+    yield ["F1, MAPE", *_METHODS]
+    for nuclei, look in PAINTED_AFTER.items():
+        yield [f"{nuclei} nuclei, painted after {look}", *map(_cell, bench.methods(bench.painted(nuclei)))]
+
+
+def hard(bench: Bench) -> Rows:
+    """Simulated difficulties"""
+    yield ["F1, MAPE", *_METHODS]
+    for name in cases.CASES:
+        yield [name, *map(_cell, bench.methods([_labelled(*volume) for volume in cases.volumes(name)]))]
+
+
+def recipes(bench: Bench) -> Rows:
+    """Other recipes for the counter"""
+    yield ["F1, MAPE", "Real, diameter given", *(f"{nuclei} painted nuclei" for nuclei in PAINTED_AFTER)]
+    paper = bench.work.paper_counter()
+    for name, options in {
+        "1,200 steps with the adversarial loss": {"model": bench.work.short_counter(adversarial=True)},
+        "1,200 steps without it": {"model": bench.work.short_counter(adversarial=False)},
+        "The paper's preset, T = 45": {"model": paper},
+        "The paper's preset, T = 55": {"model": paper, "threshold": 55.5 / 255},
+        "The paper's preset, T = 110": {"model": paper, "threshold": 110.5 / 255},
+    }.items():
+        real = [bench.run(trials, **options) for trials in sources().values()]
+        yield [name, _cell(*real), *(_cell(bench.run(bench.painted(nuclei), **options)) for nuclei in PAINTED_AFTER)]
+
+
+def spcyclegan(bench: Bench) -> Rows:
+    """SpCycleGAN"""
+    yield ["", "Overlap", "F1", "Shift", "Stripes"]
+    yield ["With the spatial loss", *painting.measure(bench.work.painter(256), bench.count)]
+    yield ["Without it", *painting.measure(bench.work.painter(256, spatial_weight=0), bench.count)]
+    yield ["Each slice normalised alone", *painting.measure(bench.work.painter(256), bench.count, slice_by_slice=True)]
+
+
+def adapt(bench: Bench) -> Rows:
+    """Thirty minutes of adapt on one core, scored on all volumes of the source"""
+    yield ["Adapted to", "F1, MAPE before", "After", "Extra and missed before", "After"]
+    for name in ADAPTED_TO:
+        trials = sources()[real_volumes()[name].source]
+        results = [bench.run(trials), bench.run(trials, model=bench.work.adapted(name))]
+        yield [name, *map(_cell, results), *(f"{r.overall.extra} + {r.overall.missed}" for r in results)]
+
+
+TABLES = {table.__name__: table for table in (given, estimated, synthetic, hard, recipes, spcyclegan, adapt)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=list(TABLES))
+    parser.add_argument("--work", type=Path, default=Path("build/accuracy"), help="the folder for trained networks")
     parser.add_argument("--model", help="weights to score in place of the shipped ones")
-    parser.add_argument("--estimate", action="store_true", help="pass no option at all, not even the diameter")
     args = parser.parse_args()
     if "BIGCOUNT_DATA" not in os.environ:
         print("Skipped: BIGCOUNT_DATA does not name the folder of third-party data.")
         return
-    data = Path(os.environ["BIGCOUNT_DATA"]).resolve()
-    with tempfile.TemporaryDirectory() as tables, (data / "nuclei/index.csv").open(newline="") as index:
-        for row in csv.DictReader(index):
-            diameter = [float(across) for across in row["diameter_vox_zyx"].split("/")]
-            image = data / "nuclei" / row["name"] / "image.tif"
-            options = {} if args.estimate else {"spacing": 1, "diameter": diameter}
-            result = bigcount.count(image, model=args.model, **options)
-            result.nuclei.to_csv(f"{tables}/{row['name']}.csv", index=False)
-        subprocess.run([sys.executable, data.parent / "tools/score_nuclei.py", data / "nuclei", tables], check=True)
+    with local_client("cpu", None) as client:
+        bench = Bench(functools.partial(bigcount.count, client=client, device="cpu"), Work(args.work), args.model)
+        for name in args.tables:
+            heading, *rows = TABLES[name](bench)
+            lines = ("| " + " | ".join(map(str, row)) + " |" for row in [heading, ["---"] * len(heading), *rows])
+            print(f"{TABLES[name].__doc__}\n", *lines, "", sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+
+import numpy as np
+
+from bigcount.errors import BigcountError
 
 Shape = tuple[int, int, int]
 Lengths = tuple[float, float, float]
+PerAxis = float | Sequence[float]
 
 
 def as_shape(values: Iterable[float]) -> Shape:
@@ -19,6 +24,17 @@ def as_shape(values: Iterable[float]) -> Shape:
 def as_lengths(values: Iterable[float]) -> Lengths:
     z, y, x = values
     return float(z), float(y), float(x)
+
+
+def per_axis(option: str, given: PerAxis) -> Lengths:
+    """Spread one positive number over z, y and x, or take three."""
+    try:
+        values = np.broadcast_to(np.asarray(given, float), 3)
+    except (TypeError, ValueError):
+        values = np.zeros(3)
+    if not (np.isfinite(values) & (values > 0)).all():
+        raise BigcountError(f"{option} must be one positive number, or three as Z,Y,X, not {given}.")
+    return as_lengths(values)
 
 
 def show(values: Iterable[float]) -> str:

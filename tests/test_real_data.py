@@ -1,12 +1,14 @@
-import re
-import subprocess
-import sys
+import importlib
+from statistics import fmean
 
 import pytest
 
 
-@pytest.mark.parametrize(("options", "least"), [([], 0.94), (["--estimate"], 0.93)])
-def test_mean_f1_on_third_party_volumes(data, root, options, least):
-    command = [sys.executable, root / "benchmarks/accuracy.py", *options]
-    run = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert float(re.search(r"mean over sources: F1 (\S+)", run.stdout)[1]) >= least
+@pytest.mark.parametrize(
+    ("options", "least"), [({}, 0.94), ({"estimate": True}, 0.93), ({"method": "watershed"}, 0.9)], ids=str
+)
+def test_mean_f1_on_third_party_volumes(data, root, count, monkeypatch, options, least):
+    monkeypatch.syspath_prepend(root / "benchmarks")
+    accuracy = importlib.import_module("accuracy")
+    bench = accuracy.Bench(count, None, None)
+    assert fmean(bench.run(trials, **options).overall.f1 for trials in accuracy.sources().values()) >= least

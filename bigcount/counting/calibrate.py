@@ -9,10 +9,10 @@ from tqdm import tqdm
 
 from bigcount.counting.diameter import estimate_diameter
 from bigcount.counting.intensity import Intensity
-from bigcount.counting.plan import PerAxis, check_diameter
+from bigcount.counting.plan import check_diameter
 from bigcount.counting.readings import Window, estimate_intensity
 from bigcount.counting.survey import survey
-from bigcount.geometry import Lengths, show
+from bigcount.geometry import Lengths, PerAxis, show
 from bigcount.io.volume import Volume
 from bigcount.networks.weights import Model
 

@@ -17,3 +17,6 @@ class Intensity:
         """Scale an image in place. The logarithm lets dim and bright nuclei share one model."""
         image.sub_(self.background).mul_(5 / (self.nucleus - self.background))
         return image.clamp_(0, 150).add_(1).log_().mul_(1 / math.log(6))
+
+    def undo(self, image: torch.Tensor) -> torch.Tensor:
+        return (6**image - 1) * ((self.nucleus - self.background) / 5) + self.background

@@ -26,19 +26,17 @@ from bigcount.counting.merge import merge_cores
 from bigcount.counting.objects import plan_objects
 from bigcount.counting.plan import (
     Finder,
-    PerAxis,
     Plan,
     check_diameter,
     check_method,
     check_threshold,
     choose_spacing,
-    per_axis,
     uses_model,
 )
 from bigcount.counting.table import tabulate
 from bigcount.counting.watershed import plan_watershed
 from bigcount.errors import BigcountError
-from bigcount.geometry import Box, Lengths, as_shape, show
+from bigcount.geometry import Box, Lengths, PerAxis, as_shape, per_axis, show
 from bigcount.io.results import FORMAT_VERSION, check_output, write_results
 from bigcount.io.sources import open_volume
 from bigcount.io.volume import Volume

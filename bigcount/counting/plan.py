@@ -1,7 +1,6 @@
 """Check the options against a volume, and settle all that decides the answer."""
 
 import numbers
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,10 +12,8 @@ from bigcount.counting.components import BlockCores, Cores
 from bigcount.counting.intensity import Intensity
 from bigcount.counting.scale import Scale, is_usable
 from bigcount.errors import BigcountError
-from bigcount.geometry import Box, Lengths, Shape, as_lengths, show
+from bigcount.geometry import Box, Lengths, PerAxis, Shape, as_lengths, per_axis, show
 from bigcount.io.volume import Volume
-
-PerAxis = float | Sequence[float]
 
 _SMALLEST_NUCLEUS = (1, 2, 2)  # voxels
 _LARGEST_NUCLEUS = 256
@@ -85,17 +82,6 @@ def check_diameter(volume: Volume, spacing_um: Lengths | None, diameter: PerAxis
     voxels = as_lengths(length / step for length, step in zip(lengths, spacing_um or (1, 1, 1), strict=True))
     _check_size(volume, voxels, spacing_um)
     return lengths, voxels
-
-
-def per_axis(option: str, given: PerAxis) -> Lengths:
-    """Spread one positive number over z, y and x, or take three."""
-    try:
-        values = np.broadcast_to(np.asarray(given, float), 3)
-    except (TypeError, ValueError):
-        values = np.zeros(3)
-    if not (np.isfinite(values) & (values > 0)).all():
-        raise BigcountError(f"{option} must be one positive number, or three as Z,Y,X, not {given}.")
-    return as_lengths(values)
 
 
 def _check_size(volume: Volume, voxels: Lengths, spacing_um: Lengths | None) -> None:

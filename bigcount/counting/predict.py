@@ -36,6 +36,8 @@ def predict(
             voxels = image.new_zeros(with_halo.shape)
             voxels[known.within(with_halo)] = image[known.within(seen)]
             levels = generator(voxels[None])[0].sigmoid_().mul_(255).round_()
+            if model.settings.ceiling <= 255:
+                levels[levels >= model.settings.ceiling] = 0
             distance[kept.within(block)] = levels[kept.within(whole)]
     return backend.xp.from_dlpack(distance)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from bigcount.backend import Array, Backend
+from bigcount.backend import Array, Backend, get_backend
 from bigcount.blockwise.run import Reader
 from bigcount.geometry import Box, Lengths, Shape, as_lengths, as_shape
 
@@ -73,6 +73,11 @@ def resample(backend: Backend, voxels: Array, scale: Scale) -> Array:
     for axis in (1, 2, 0):
         voxels = resample_axis(backend, voxels, scale, axis, Box.of(scale.model_shape), 0)
     return voxels
+
+
+def regrid(voxels: NDArray[np.float32], shape: Shape) -> NDArray[np.float32]:
+    """Resample a whole array on the CPU."""
+    return np.asarray(resample(get_backend("cpu"), voxels, Scale(as_shape(voxels.shape), shape)))
 
 
 def is_usable(voxels: Array) -> Array:

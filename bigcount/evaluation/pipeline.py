@@ -1,7 +1,6 @@
 """From pairs of sources to an evaluation: settle units and the diameter, check the pair, apply the rule."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +11,7 @@ from bigcount.evaluation.inputs import Nuclei, open_nuclei
 from bigcount.evaluation.matching import Coordinates
 from bigcount.evaluation.rules import reach_of, score_centres, score_overlaps
 from bigcount.evaluation.scores import Evaluation, Pair, Score
-from bigcount.geometry import Lengths, Shape, as_lengths, show
+from bigcount.geometry import Lengths, PerAxis, Shape, as_lengths, per_axis, show
 
 logger = logging.getLogger("bigcount")
 
@@ -20,8 +19,8 @@ logger = logging.getLogger("bigcount")
 def evaluate(
     *sources: Any,
     rule: str = "centre",
-    diameter: float | Sequence[float] | None = None,
-    spacing: float | Sequence[float] | None = None,
+    diameter: PerAxis | None = None,
+    spacing: PerAxis | None = None,
     marker_channels: int = 1,
 ) -> Evaluation:
     """Compare found nuclei with true ones: count error, MAPE, precision, recall and F1.
@@ -56,25 +55,14 @@ def evaluate(
         raise BigcountError(f"Sources come in pairs, and there are {len(sources)}; give FOUND TRUTH for each volume.")
     if rule not in ("centre", "overlap"):
         raise BigcountError(f"--rule must be centre or overlap, not {rule!r}.")
-    lengths, spacing_um = _per_axis("--diameter", diameter), _per_axis("--spacing", spacing)
+    lengths = None if diameter is None else per_axis("--diameter", diameter)
+    spacing_um = None if spacing is None else per_axis("--spacing", spacing)
     pairs = []
     for number, (found, truth) in enumerate(zip(sources[::2], sources[1::2], strict=True), 1):
         found = open_nuclei(found, f"found {number}", marker_channels)
         truth = open_nuclei(truth, f"truth {number}", marker_channels)
         pairs.append(_compare(found, truth, rule, lengths, spacing_um or found.spacing_um or truth.spacing_um))
     return Evaluation(rule, tuple(pairs))
-
-
-def _per_axis(option: str, given: float | Sequence[float] | None) -> Lengths | None:
-    if given is None:
-        return None
-    try:
-        values = np.broadcast_to(np.asarray(given, float), 3)
-    except (TypeError, ValueError):
-        values = np.zeros(3)
-    if not (np.isfinite(values) & (values > 0)).all():
-        raise BigcountError(f"{option} must be one positive number, or three as Z,Y,X, not {given}.")
-    return as_lengths(values)
 
 
 def _compare(found: Nuclei, truth: Nuclei, rule: str, diameter: Lengths | None, spacing_um: Lengths | None) -> Pair:

@@ -1,6 +1,7 @@
-"""Files that appear whole or not at all."""
+"""Files and folders that appear whole or not at all."""
 
 import contextlib
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -18,6 +19,12 @@ def require_writable(path: Path) -> None:
         raise BigcountError(f"Cannot write {path} ({error.strerror}); choose another place with -o.") from error
 
 
+def require_new(path: Path) -> None:
+    if path.exists() or path.is_symlink():
+        raise BigcountError(f"{path} already exists; remove it or choose another name with -o.")
+    require_writable(path)
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a hidden name to write to, which takes the place of ``path`` if the writing succeeds."""
@@ -26,4 +33,4 @@ def replacing(path: Path) -> Iterator[Path]:
         yield partial
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)

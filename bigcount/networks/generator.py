@@ -1,9 +1,10 @@
-"""The counting generator: an image in, the logits of its distance map out."""
+"""The counting generators: an image in, the logits of its distance map out."""
 
 from __future__ import annotations
 
 import copy
 import itertools
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,33 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 
 class Generator(nn.Module):
+    """Maps (n, z, y, x) to the same shape or, once ``for_tiles``, to that shape less the halo."""
+
+    #: The sides of an output are multiples of this.
+    stride = 4
+
+    def __init__(self, *, halo: int) -> None:
+        super().__init__()
+        self.halo = halo
+        self.padded = True
+
+    def for_tiles(self) -> Self:
+        """Return a copy for inference, with batch normalisation folded in and no padding.
+
+        Each layer then computes only what the next one needs, which saves about half of the halo's cost,
+        and no output voxel can depend on anything outside its tile.
+        """
+        network = copy.deepcopy(self).eval()
+        network.padded = False
+        for unit in list(network.modules()):
+            if isinstance(unit, nn.Sequential) and isinstance(convolution := unit[0], nn.Conv3d):
+                assert isinstance(unit[1], nn.BatchNorm3d)
+                convolution.padding = (0, 0, 0)
+                unit[0], unit[1] = fuse_conv_bn_eval(convolution, unit[1]), nn.Identity()
+        return channels_last(network.requires_grad_(False))
+
+
+class FoldedGenerator(Generator):
     """A two-level U-Net in which nothing runs at full resolution.
 
     ::
@@ -31,22 +59,15 @@ class Generator(nn.Module):
         Number of 3³ convolutions at quarter resolution.
     """
 
-    #: The sides of an output are multiples of this.
-    stride = 4
-
     def __init__(self, *, fine: int, coarse: int, depth: int) -> None:
-        super().__init__()
-        self.halo = 5 + 4 * depth
-        self.padded = True
+        super().__init__(halo=5 + 4 * depth)
         self.encode = nn.Sequential(_unit(8, fine, 2), _unit(fine, fine, 3))
         self.middle = nn.Sequential(_unit(fine, coarse, 2, stride=2), *(_unit(coarse, coarse, 3) for _ in range(depth)))
         self.up = nn.Linear(coarse, 8 * fine)
         self.decode = _unit(fine, fine, 3)
-        self.head = nn.Linear(fine, 8)
-        nn.init.constant_(self.head.bias, -2.5)  # most voxels are background
+        self.head = _head(fine, 8)
 
     def forward(self, image: Tensor) -> Tensor:
-        """Map (n, z, y, x) to the same shape or, once ``for_tiles``, to that shape less the halo."""
         if self.padded:
             image = functional.pad(image, [1] * 6)
         skip = self.encode(_fold(image).movedim(-1, 1))
@@ -56,31 +77,36 @@ class Generator(nn.Module):
         fine = self.decode(_unfold(coarse).add_(skip).movedim(-1, 1))
         return _unfold(self.head(fine.movedim(1, -1)))[..., 0]
 
-    def for_tiles(self) -> Generator:
-        """Return a copy for inference, with batch normalisation folded in and no padding.
 
-        Each layer then computes only what the next one needs, which saves about half of the halo's cost,
-        and no output voxel can depend on anything outside its tile.
-        """
-        network = copy.deepcopy(self).eval()
-        network.padded = False
-        for unit in (*network.encode, *network.middle, network.decode):
-            assert isinstance(unit, nn.Sequential)
-            convolution, normalisation, _ = unit
-            assert isinstance(convolution, nn.Conv3d)
-            assert isinstance(normalisation, nn.BatchNorm3d)
-            convolution.padding = (0, 0, 0)
-            unit[0], unit[1] = fuse_conv_bn_eval(convolution, normalisation), nn.Identity()
-        return channels_last(network.requires_grad_(False))
+class PlainGenerator(Generator):
+    """The paper's (figure 2a): ``depth`` 3³ convolutions of ``width`` channels at full resolution, then a head."""
+
+    def __init__(self, *, width: int, depth: int) -> None:
+        super().__init__(halo=depth)
+        self.layers = nn.Sequential(*(_unit(width if level else 1, width, 3) for level in range(depth)))
+        self.head = _head(width, 1)
+
+    def forward(self, image: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.layers(image[:, None]).movedim(1, -1))
+        return logits[..., 0]
 
 
-def channels_last(network: Generator) -> Generator:
+Network = TypeVar("Network", bound=nn.Module)
+
+
+def channels_last(network: Network) -> Network:
     return network.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload, no-any-return]
 
 
 def _unit(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
     convolution = nn.Conv3d(inputs, outputs, kernel, stride, padding=(kernel - 1) // 2, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm3d(outputs), nn.ReLU(inplace=True))
+
+
+def _head(inputs: int, outputs: int) -> nn.Linear:
+    head = nn.Linear(inputs, outputs)
+    nn.init.constant_(head.bias, -2.5)  # most voxels are background
+    return head
 
 
 def _fold(image: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import safetensors
 import safetensors.torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bigcount.errors import BigcountError
 from bigcount.io.atomic import replacing
-from bigcount.networks.generator import Generator
+from bigcount.networks.generator import FoldedGenerator, Generator, PlainGenerator
 
 SHIPPED = Path(__file__).with_name("counter.safetensors")
 FORMAT_VERSION = 1
@@ -24,20 +24,29 @@ FORMAT_VERSION = 1
 class Settings:
     """A generator's size, and how to read its distance map."""
 
+    network: Literal["folded", "plain"] = "folded"
     fine: int = 16
     coarse: int = 40
     depth: int = 3
     diameter: float = 9.0  #: the nucleus size that it was trained on, in voxels
     threshold: float = 0.55  #: cores are the voxels above this
+    ceiling: int = 256  #: and below this level, of 255
     min_core: int = 4  #: the fewest voxels in a core
 
     def __post_init__(self) -> None:
         sizes = 1 <= self.fine <= 1024 and 1 <= self.coarse <= 1024 and 1 <= self.depth <= 16
-        if not (sizes and 2 <= self.diameter <= 64 and 0 < self.threshold < 1 and self.min_core >= 1):
+        cores = 0 < self.threshold < 1 and 1 <= self.ceiling <= 256 and self.min_core >= 1
+        if not (self.network in ("folded", "plain") and sizes and cores and 2 <= self.diameter <= 64):
             raise ValueError("settings out of range")
 
     def build(self) -> Generator:
-        return Generator(fine=self.fine, coarse=self.coarse, depth=self.depth)
+        if self.network == "plain":
+            return PlainGenerator(width=self.fine, depth=self.depth)
+        return FoldedGenerator(fine=self.fine, coarse=self.coarse, depth=self.depth)
+
+
+#: Han et al.'s network, and their equation 6 for dense tissue. They drop specks under 5% of a nucleus.
+PAPER = Settings(network="plain", fine=8, depth=6, diameter=12, threshold=45.5 / 255, ceiling=245, min_core=45)
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,8 @@ class Model:
 
 
 def write_tensors(path: Path, kind: str, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
+    if not _finite(tensors):
+        raise diverged()
     metadata = {"bigcount": json.dumps({"kind": kind, "format_version": FORMAT_VERSION, **header})}
     with replacing(path) as partial:
         partial.write_bytes(safetensors.torch.save({k: v.contiguous() for k, v in tensors.items()}, metadata))
@@ -63,9 +74,9 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
             found, version = header["kind"], int(header["format_version"])
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
-        raise _not_usable(path, kind) from error
-    if found != kind:
-        raise _not_usable(path, kind)
+        raise not_usable(path, kind) from error
+    if found != kind or not _finite(tensors):
+        raise not_usable(path, kind)
     if version > FORMAT_VERSION:
         raise BigcountError(f"{path} was written by a newer bigcount; upgrade bigcount to use it.")
     return tensors, header
@@ -82,13 +93,17 @@ def load_model(path: Path = SHIPPED) -> Model:
         generator = settings.build()
         generator.load_state_dict(tensors)
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise _not_usable(path, "model") from error
-    if not all(tensor.isfinite().all() for tensor in tensors.values()):
-        raise _not_usable(path, "model")
+        raise not_usable(path, "model") from error
     return Model(generator.eval(), settings, hashlib.sha256(path.read_bytes()).hexdigest())
 
 
-def _not_usable(path: Path, kind: str) -> BigcountError:
-    return BigcountError(
-        f"{path} is damaged or is not a bigcount {kind}; use a whole file from `bigcount train counter`."
-    )
+def not_usable(path: Path, kind: str) -> BigcountError:
+    return BigcountError(f"{path} is damaged or is not a bigcount {kind}; use a whole file from `bigcount train`.")
+
+
+def diverged() -> BigcountError:
+    return BigcountError("Training diverged, so no weights were written; try another --seed and another -o.")
+
+
+def _finite(tensors: dict[str, Tensor]) -> bool:
+    return all(tensor.isfinite().all() for tensor in tensors.values())

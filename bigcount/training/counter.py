@@ -1,18 +1,24 @@
-"""Train a counter from the simulator, with checkpoints."""
+"""Train a counter, on the simulator or on stored pairs."""
 
 from dataclasses import asdict
 from pathlib import Path
 
-from torch.utils.data import DataLoader
-from tqdm import tqdm
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Dataset
 
-from bigcount.backend import choose_device
-from bigcount.errors import BigcountError
-from bigcount.io.atomic import require_writable
-from bigcount.networks.weights import Settings, read_tensors, save_model, write_tensors
+from bigcount.backend import choose_device, get_backend
+from bigcount.io.atomic import require_new
+from bigcount.networks.weights import PAPER, Settings, save_model
+from bigcount.training.cubes import Cubes
 from bigcount.training.gan import CountingGan
+from bigcount.training.loop import Running, checkpoint_of, fit
 from bigcount.training.patches import Batches
 from bigcount.training.recipe import Recipe
+from bigcount.training.synth import make_pair, read_pairs
+
+SETTINGS = {"default": Settings(), "paper": PAPER}  #: the network that goes with each of ``recipe.PRESETS``
+_PAPER_VOLUMES = 10  # of eight cubes each
 
 
 def train_counter(
@@ -20,10 +26,9 @@ def train_counter(
     recipe: Recipe = Recipe(),
     *,
     settings: Settings = Settings(),
+    pairs: str | Path | None = None,
     device: str = "auto",
-    workers: int = 0,
-    checkpoint_every: int = 100,
-    progress: bool = False,
+    running: Running = Running(),
 ) -> None:
     """Train the counting GAN and write its generator to ``out``.
 
@@ -32,32 +37,23 @@ def train_counter(
 
     Parameters
     ----------
-    workers
-        Processes that simulate patches; with 0 this one does. It does not change the result.
+    pairs
+        A folder from ``bigcount synth`` to train on, in place of the simulator.
     """
-    out = Path(out)
-    if out.exists():
-        raise BigcountError(f"{out} already exists; remove it or choose another name with -o.")
-    require_writable(out)
-    gan = CountingGan(settings, recipe, choose_device(device))
-    checkpoint = out.with_name(f"{out.name}.checkpoint")
-    run = {"recipe": asdict(recipe), "settings": asdict(settings)}
-    done = 0
-    if checkpoint.exists():
-        tensors, header = read_tensors(checkpoint, "checkpoint")
-        if header["run"] != run:
-            raise BigcountError(f"{checkpoint} is from a run with other options; repeat those, or remove it.")
-        gan.restore(tensors)
-        done = header["steps_done"]
-
-    out.parent.mkdir(parents=True, exist_ok=True)
-    batches = Batches(recipe.seed, recipe.batch, recipe.side, settings.diameter)
-    loader = DataLoader(batches, batch_size=None, sampler=range(done, recipe.steps), num_workers=workers)
-    with tqdm(total=recipe.steps, initial=done, desc="Training", unit="step", disable=not progress) as bar:
-        for index, (images, truth) in enumerate(loader, done):
-            bar.set_postfix(gan.step(index, images, truth), refresh=False)
-            bar.update()
-            if (index + 1) % checkpoint_every == 0:
-                write_tensors(checkpoint, "checkpoint", gan.tensors(), {"run": run, "steps_done": index + 1})
-    save_model(out, gan.generator, settings, asdict(recipe))
-    checkpoint.unlink(missing_ok=True)
+    out, chosen = Path(out), choose_device(device)
+    require_new(out)
+    batches: Dataset[list[Tensor]]
+    if pairs is not None:
+        batches = Cubes(*read_pairs(Path(pairs)), settings.diameter, recipe)
+    elif recipe.content == "squared":  # raw distances
+        rng, shape = np.random.default_rng(recipe.seed), (2 * recipe.side,) * 3
+        made = (make_pair(rng, get_backend(chosen), shape, settings.diameter)[0] for _ in range(_PAPER_VOLUMES))
+        batches = Cubes(made, settings.diameter, settings.diameter, recipe)
+    else:
+        batches = Batches(recipe.seed, recipe.batch, recipe.side, settings.diameter)
+    gan = CountingGan(settings, recipe, chosen)
+    described = asdict(recipe) | ({} if pairs is None else {"pairs": Path(pairs).resolve().name})
+    run = {"recipe": described, "settings": asdict(settings)}
+    fit(gan, batches, checkpoint_of(out), run, steps=recipe.steps, running=running)
+    save_model(out, gan.generator, settings, described)
+    checkpoint_of(out).unlink()

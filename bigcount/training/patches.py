@@ -8,19 +8,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from bigcount.backend import get_backend
 from bigcount.counting.intensity import Intensity
-from bigcount.counting.scale import Scale, resample
-from bigcount.geometry import as_shape
+from bigcount.counting.scale import regrid
 from bigcount.synthetic.fields import blur, log_uniform
-from bigcount.synthetic.optics import Optics
-from bigcount.synthetic.placement import Packing
-from bigcount.synthetic.scene import simulate
-from bigcount.synthetic.stain import Stain
+from bigcount.synthetic.scene import random_specimen, simulate
 
 
 @dataclass(frozen=True)
-class Batches(Dataset[tuple[Tensor, Tensor]]):
+class Batches(Dataset[list[Tensor]]):
     """An endless series of batches. Each follows from the seed and its index alone, so a run can resume."""
 
     seed: int
@@ -28,19 +23,18 @@ class Batches(Dataset[tuple[Tensor, Tensor]]):
     side: int
     diameter: float
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+    def __getitem__(self, index: int) -> list[Tensor]:
         rng = np.random.default_rng([self.seed, index])
-        pairs = [random_pair(rng, self.side, self.diameter) for _ in range(self.patches)]
-        images, distances = zip(*pairs, strict=True)
-        return torch.stack(images), torch.stack(distances)
+        return list(torch.stack([random_pair(rng, self.side, self.diameter) for _ in range(self.patches)], dim=1))
 
 
-def random_pair(rng: np.random.Generator, side: int, diameter: float) -> tuple[Tensor, Tensor]:
+def random_pair(rng: np.random.Generator, side: int, diameter: float) -> Tensor:
+    """Return an image stacked on its distance map."""
     shape = (side, side, side)
-    look = Stain.random(rng)
-    scene = simulate(rng, shape, diameter, packing=Packing.random(rng), look=look, optics=Optics.random(rng, diameter))
+    packing, look, optics = random_specimen(rng, diameter)
+    scene = simulate(rng, shape, diameter, packing=packing, look=look, optics=optics)
     raw = np.maximum(scene.image - log_uniform(rng, 0.005, 0.15), 0) if rng.random() < 0.25 else scene.image
-    image = resample(get_backend("cpu"), raw, Scale(as_shape(raw.shape), shape))
+    image = regrid(raw, shape)
 
     # The scale of a real volume comes from all of it, so a patch may be brighter or dimmer than 1.
     darkest = float(np.quantile(image.reshape([side // 4, 4] * 3).mean(axis=(1, 3, 5)), 0.03))
@@ -58,10 +52,15 @@ def random_pair(rng: np.random.Generator, side: int, diameter: float) -> tuple[T
     if rng.random() < 0.05:  # thin volumes, several to a patch
         thickness = round(diameter * rng.uniform(0.45, 1.5))
         pair[:, torch.arange(side) % (thickness + 10) >= thickness] = 0
+    return add_faces(rng, pair)
+
+
+def add_faces(rng: np.random.Generator, pair: Tensor) -> Tensor:
+    """Let some sides of a pair lie beyond its volume, in place."""
     for axis, chance in ((1, 0.3), (2, 0.15), (3, 0.15)):
         if rng.random() < chance:
             pair.narrow(axis, 0, int(rng.integers(3, 10))).zero_()
         if rng.random() < chance:
             margin = int(rng.integers(3, 10))
-            pair.narrow(axis, side - margin, margin).zero_()
-    return pair[0], pair[1]
+            pair.narrow(axis, pair.shape[axis] - margin, margin).zero_()
+    return pair

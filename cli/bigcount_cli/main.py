@@ -8,13 +8,17 @@ import sys
 import click
 
 import bigcount
+from bigcount_cli.adapt import adapt
 from bigcount_cli.count import count
 from bigcount_cli.demo import demo
 from bigcount_cli.evaluate import evaluate
+from bigcount_cli.synth import synth
 from bigcount_cli.train import train
 
 
-@click.group(commands=[count, demo, evaluate, train], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[adapt, count, demo, evaluate, synth, train], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(bigcount.__version__, prog_name="bigcount")
 def cli() -> None:
     """Count the nuclei in 3D fluorescence volumes of any size."""

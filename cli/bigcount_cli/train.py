@@ -1,33 +1,70 @@
 """``bigcount train``"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from bigcount.training.recipe import Recipe
-from bigcount_cli.options import device_option
+from bigcount.training.recipe import PRESETS, CycleRecipe
+from bigcount_cli import options
+
+
+def _by_preset(field: str) -> str:
+    return "[default: " + "; ".join(f"{getattr(r, field)} for {name}" for name, r in PRESETS.items()) + "]"
 
 
 @click.group()
 def train() -> None:
-    """Train a model on simulated volumes."""
+    """Train a counter on synthetic volumes, or a SpCycleGAN on a real one."""
 
 
 @train.command(context_settings={"show_default": True})
-@click.option("-o", "--out", required=True, type=click.Path(path_type=Path), help="The weight file to write.")
-@click.option("--steps", default=Recipe.steps, help="Training steps.")
-@click.option("--seed", default=Recipe.seed, help="Seed of the first weights and of all patches.")
-@click.option("--batch", default=Recipe.batch, help="Patches in a step.")
-@click.option("--adversarial-weight", default=Recipe.adversarial_weight, help="The content loss has weight 1.")
+@options.weights_out
+@click.option("--preset", type=click.Choice(list(PRESETS)), default="default", help="The shipped recipe, or Han's.")
+@click.option("--pairs", type=click.Path(path_type=Path), help="A folder from `bigcount synth` to train on.")
+@click.option("--steps", type=int, help=f"Training steps.  {_by_preset('steps')}")
+@options.seed
+@click.option("--batch", type=int, help=f"Patches in a step.  {_by_preset('batch')}")
+@click.option(
+    "--adversarial-weight", type=float, help=f"The content loss has weight 1.  {_by_preset('adversarial_weight')}"
+)
 @click.option("--checkpoint-every", type=click.IntRange(min=1), default=100, help="Steps between checkpoints.")
 @click.option("--workers", type=click.IntRange(0, 1024), default=1, help="Processes that simulate patches.")
-@device_option
-def counter(out: Path, checkpoint_every: int, workers: int, device: str, **recipe: Any) -> None:
+@options.device
+def counter(
+    out: Path, preset: str, pairs: Path | None, checkpoint_every: int, workers: int, device: str, **changes: Any
+) -> None:
     """Train the counting GAN. After an interruption, the same command goes on from its checkpoint."""
-    from bigcount.training.counter import train_counter
+    from bigcount.training.counter import SETTINGS, train_counter
+    from bigcount.training.loop import Running
 
-    train_counter(
-        out, Recipe(**recipe), device=device, workers=workers, checkpoint_every=checkpoint_every, progress=True
-    )
+    recipe = replace(PRESETS[preset], **{name: value for name, value in changes.items() if value is not None})
+    running = Running(workers, checkpoint_every, progress=True)
+    train_counter(out, recipe, settings=SETTINGS[preset], pairs=pairs, device=device, running=running)
+    click.echo(out)
+
+
+@train.command(context_settings={"show_default": True})
+@click.argument("source", metavar="VOLUME", type=click.Path())
+@options.weights_out
+@options.volume
+@options.size
+@click.option("--steps", default=CycleRecipe.steps, help="Training steps.")
+@click.option("--minutes", type=float, help="Finish within this time, with fewer steps if need be.")
+@options.seed
+@click.option("--spatial-weight", default=CycleRecipe.spatial_weight, help="0 gives a plain CycleGAN.")
+@click.option("--checkpoint-every", type=click.IntRange(min=1), default=500, help="Steps between checkpoints.")
+@options.device
+def spcyclegan(source: str, out: Path, checkpoint_every: int, **others: Any) -> None:
+    """Learn to paint masks as VOLUME looks, for `bigcount synth --spcyclegan`.
+
+    Loss curves and a sheet of samples are written beside the weights. After an interruption, the same command
+    goes on from its checkpoint.
+    """
+    from bigcount.training.loop import Running
+    from bigcount.training.spcyclegan import train_spcyclegan
+
+    recipe = CycleRecipe(**{name: others.pop(name) for name in ("size", "steps", "minutes", "seed", "spatial_weight")})
+    train_spcyclegan(source, out, recipe, running=Running(0, checkpoint_every, progress=True), **others)
     click.echo(out)

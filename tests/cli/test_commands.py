@@ -99,3 +99,15 @@ def test_help_loads_no_heavy_library():
     code = "import sys, bigcount_cli.main; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"numpy", "torch", "dask", "zarr", "pandas"} & set(loaded)
+
+
+def test_a_spcyclegan_paints_volumes_that_can_be_counted_and_evaluated(folder):
+    for command in (
+        "train spcyclegan stack.tif -o painter --diameter 5 --size small --steps 100",
+        "synth -o pairs --spcyclegan painter --volumes 1 --shape 32,48,48 --nuclei 12",
+        "count pairs/000/image.zarr -o out --diameter 12",
+        "evaluate out pairs/000/labels.zarr --json",
+    ):
+        run = bigcount(*command.split(), cwd=folder)
+        assert run.returncode == 0, run.stderr
+    assert json.loads(run.stdout)["overall"]["recall"] > 0.7

@@ -5,9 +5,10 @@ from torch.nn import functional
 from bigcount.networks.weights import Settings, load_model
 
 
+@pytest.mark.parametrize("network", ["folded", "plain"])
 @pytest.mark.parametrize("depth", [1, 3, 4])
-def test_a_tile_loses_exactly_its_halo(depth):
-    generator = Settings(depth=depth).build().for_tiles()
+def test_a_tile_loses_exactly_its_halo(network, depth):
+    generator = Settings(network, depth=depth).build().for_tiles()
     shape = [side + 2 * generator.halo for side in (4, 8, 20)]
     assert generator(torch.zeros(1, *shape)).shape == (1, 4, 8, 20)
 

@@ -1,36 +1,28 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+from phantoms import balls, scattered
 
+import bigcount
 from bigcount import BigcountError
-from bigcount.networks.weights import Settings, load_model
+from bigcount.networks.weights import PAPER, Settings, load_model, save_model
 from bigcount.training.counter import train_counter
+from bigcount.training.cubes import Cubes
 from bigcount.training.gan import CountingGan
+from bigcount.training.loop import Running
 from bigcount.training.patches import Batches
-from bigcount.training.recipe import Recipe
+from bigcount.training.recipe import PRESETS, Recipe
+from bigcount.training.synth import read_pairs
 
 RECIPE = Recipe(steps=6, batch=2, side=24, seed=3)
 SETTINGS = Settings(fine=8, coarse=8, depth=1)
 
 
-def train(path, recipe=RECIPE, **options):
-    train_counter(path, recipe, settings=SETTINGS, device="cpu", checkpoint_every=2, **options)
+def train(path, recipe=RECIPE, workers=0, settings=SETTINGS, **options):
+    train_counter(path, recipe, settings=settings, device="cpu", running=Running(workers, 2), **options)
     return load_model(path)
-
-
-def interrupt(path, monkeypatch):
-    step = CountingGan.step
-
-    def step_until_three(self, index, *batch):
-        if index == 3:
-            raise KeyboardInterrupt
-        return step(self, index, *batch)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(CountingGan, "step", step_until_three)
-        with pytest.raises(KeyboardInterrupt):
-            train(path)
 
 
 def test_a_seed_repeats_a_run_with_any_number_of_workers(tmp_path):
@@ -39,16 +31,17 @@ def test_a_seed_repeats_a_run_with_any_number_of_workers(tmp_path):
     assert train(tmp_path / "c", replace(RECIPE, seed=4)).sha256 != first
 
 
-def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, monkeypatch):
-    interrupt(tmp_path / "a", monkeypatch)
+def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, steps_taken):
+    taken = steps_taken(CountingGan, stop=3)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path / "a")
     assert [path.name for path in tmp_path.iterdir()] == ["a.checkpoint"]
     with pytest.raises(BigcountError, match="other options"):
         train(tmp_path / "a", replace(RECIPE, seed=4))
 
-    unbroken, steps, step = train(tmp_path / "b"), [], CountingGan.step
-    monkeypatch.setattr(CountingGan, "step", lambda self, i, *batch: steps.append(i) or step(self, i, *batch))
-    assert train(tmp_path / "a").sha256 == unbroken.sha256
-    assert steps == [2, 3, 4, 5]
+    resumed = train(tmp_path / "a")
+    assert taken == [0, 1, 2, 3, 2, 3, 4, 5]
+    assert resumed.sha256 == train(tmp_path / "b").sha256
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
 
 
@@ -68,12 +61,46 @@ def test_the_adversarial_loss_reaches_the_generator(tmp_path):
 def test_both_networks_learn(device):
     gan = CountingGan(SETTINGS, replace(RECIPE, steps=100), device)
     batch = Batches(seed=0, patches=4, side=24, diameter=9)[0]
-    first, *_, last = (gan.step(index, *batch) for index in range(60))
+    first, *_, last = (gan.step(index, index / 100, batch) for index in range(60))
     assert last["content"] < 0.8 * first["content"]
     assert last["discriminator"] < 0.8 * first["discriminator"]
 
 
-def test_divergence_stops_the_run():
+def test_a_loss_that_is_not_finite_changes_no_weight():
     images, truth = Batches(seed=0, patches=2, side=24, diameter=9)[0]
-    with pytest.raises(BigcountError, match="diverged"):
-        CountingGan(SETTINGS, RECIPE, "cpu").step(0, images * torch.nan, truth)
+    gan = CountingGan(SETTINGS, RECIPE, "cpu")
+    assert np.isnan(gan.step(0, 0, [images * torch.nan, truth])["content"])
+    assert all(weight.isfinite().all() for weight in gan.networks.parameters())
+
+
+def test_the_papers_preset_learns_raw_distances_and_counts_blockwise(tmp_path):
+    recipe = replace(PRESETS["paper"], steps=100, side=24, judged_side=24)
+    train_counter(tmp_path / "m", recipe, settings=replace(PAPER, depth=3), device="cpu")
+    centres = scattered((40, 80, 80), pitch=20)
+    image = balls((40, 80, 80), centres, diameter=12)
+    whole, cut = (bigcount.count(image, diameter=12, model=tmp_path / "m", block=b) for b in (999, 8))
+    assert bigcount.evaluate(whole, centres).overall.recall > 0.9
+    assert cut.summary["blocks"] > 1
+    assert cut.nuclei.equals(whole.nuclei)
+
+
+def test_equation_6_drops_the_highest_levels(tmp_path):
+    shipped = load_model()
+    save_model(tmp_path / "m", shipped.generator, replace(shipped.settings, ceiling=170), {})
+    image = balls((32, 32, 32), [(16, 16, 16)])
+    whole, capped = (bigcount.count(image, diameter=10, model=m).nuclei.score[0] for m in (None, tmp_path / "m"))
+    assert capped < 170 / 255 < whole
+
+
+@pytest.mark.parametrize("content", ["entropy", "squared"])
+def test_stored_pairs_are_cut_into_cubes_that_each_come_once_an_epoch(tmp_path, content):
+    bigcount.synthesise(tmp_path / "s", volumes=2, shape=(32, 32, 64), diameter=12)
+    cubes = Cubes(*read_pairs(tmp_path / "s"), 9, replace(RECIPE, content=content))
+    images, truth = (torch.cat(parts) for parts in zip(cubes[0], cubes[1], strict=True))
+    assert len(images.unique(dim=0)) == len(cubes.cubes) == 4
+    assert 0.7 < truth.max() <= 1
+    assert images[truth > 0.5].mean() == pytest.approx(1, abs=0.2)
+    with pytest.raises(BigcountError, match="sides of 64"):
+        train(tmp_path / "m", replace(RECIPE, side=48), pairs=tmp_path / "s")
+    with pytest.raises(BigcountError, match=r"no synth\.json"):
+        train(tmp_path / "m", pairs=tmp_path)

@@ -1,0 +1,137 @@
+"""Pick the real subvolumes that a SpCycleGAN learns from, on the counter's grid and intensity scale."""
+
+import functools
+import logging
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.spatial import cKDTree
+from torch import Tensor
+
+from bigcount.backend import get_backend
+from bigcount.blockwise.cluster import local_client
+from bigcount.blockwise.run import Reader, map_pieces
+from bigcount.counting.calibrate import calibrate
+from bigcount.counting.components import find_cores
+from bigcount.counting.intensity import Intensity
+from bigcount.counting.plan import choose_spacing
+from bigcount.counting.predict import predict, seen_from
+from bigcount.counting.readings import blobs_in
+from bigcount.counting.scale import Scale, read_resampled
+from bigcount.errors import BigcountError
+from bigcount.geometry import Box, Lengths, PerAxis, Shape, as_lengths, as_shape, show
+from bigcount.io.sources import open_volume
+from bigcount.networks.weights import Model
+from bigcount.synthetic.fields import Field, blur
+
+_MOST_SUBVOLUMES = 16
+_DEPTH = 48  # of a subvolume, in model voxels
+_LEAST_EXTENT = (1, 2.7, 2.7)  # diameters
+_FEWEST_NUCLEI = 20
+logger = logging.getLogger("bigcount")
+
+
+@dataclass(frozen=True)
+class Specimen:
+    """What synthetic masks must have in common with a real volume, on the counter's grid."""
+
+    diameter: float
+    step: Lengths  #: voxels of this grid in one of the microscope's, at least 1
+    blur_z: float  #: σ, in diameters, by which its images are smoother along z than in the plane
+    fill: float  #: share of the tissue that is nuclei
+    nuclei_per_voxel: float  #: in the subvolumes, tissue or not
+
+    def __post_init__(self) -> None:
+        sizes = 2 <= self.diameter <= 64 and min(self.step) >= 1 and 0 <= self.blur_z <= 1
+        if not (sizes and 0 < self.fill < 1 and self.nuclei_per_voxel > 0):
+            raise ValueError("specimen out of range")
+
+
+@dataclass(frozen=True)
+class Subvolume:
+    slices: Tensor  #: (z, channels, y, x)
+    centres: NDArray[np.float64]  #: (n, 3): about where its nuclei are
+
+
+@dataclass(frozen=True)
+class Sample:
+    subvolumes: list[Subvolume]
+    specimen: Specimen
+
+
+def pick_subvolumes(
+    source: Any,
+    model: Model,
+    side: int,
+    *,
+    diameter: PerAxis | None = None,
+    spacing: PerAxis | None = None,
+    channel: str | int | None = None,
+    progress: bool = False,
+) -> Sample:
+    """Take the boxes, up to ``side`` model voxels wide, in which the survey met most nuclei."""
+    volume = open_volume(source, channel)
+    spacing_um = choose_spacing(volume, spacing)
+    too_empty = f"{volume.name} is too empty to learn from"
+    with local_client("cpu", None) as client:
+        found = calibrate(client, volume, model, spacing_um, diameter, progress=progress)
+        extent = np.divide(volume.shape, found.diameter_voxels)
+        if (extent < _LEAST_EXTENT).any():
+            raise BigcountError(
+                f"{volume.name} is too small to learn from: it spans {show(extent.round(1))} nuclei and needs "
+                f"{show(_LEAST_EXTENT)}; give a larger volume, or check --diameter."
+            )
+        if not found.intensity:
+            raise BigcountError(f"{too_empty}: nothing stands out from its noise; check --channel and --diameter.")
+        scale = Scale.fit(volume.shape, found.diameter_voxels, model.settings.diameter)
+        boxes = _busiest(blobs_in(found.windows).places / scale.step, (_DEPTH, side, side), scale.model_shape)
+        pieces = ((box, [scale.source(seen_from(box, model, scale))]) for box in boxes)
+        read = dict(map_pieces(client, volume, functools.partial(_read, model, scale, found.intensity), pieces))
+
+    subvolumes = [read[box] for box in boxes if len(read[box].centres)]
+    # Boxes overlap at the far faces, where a nucleus must not count twice.
+    places = np.concatenate([read[box].centres + box.start for box in boxes])
+    tree = cKDTree(places)
+    places = np.delete(places, tree.query_pairs(2, output_type="ndarray")[:, 1], axis=0)
+    if len(places) < _FEWEST_NUCLEI:
+        raise BigcountError(
+            f"{too_empty}: its fullest parts hold about {len(places)} nuclei and need {_FEWEST_NUCLEI}; "
+            "give a volume with more, or check --channel and --diameter."
+        )
+    logger.info("Learning  from %d subvolumes with about %d nuclei", len(subvolumes), len(places))
+    apart = np.median(cKDTree(places).query(places, 2)[0][:, 1]) / model.settings.diameter
+    specimen = Specimen(
+        diameter=model.settings.diameter,
+        step=as_lengths(np.maximum(1 / np.array(scale.step), 1)),
+        blur_z=axial_blur([part.slices[:, 0].numpy() for part in subvolumes], model.settings.diameter),
+        fill=float(np.clip(0.36 / apart**3, 0.005, 0.5)),  # placed nuclei with this fill lie that far apart
+        nuclei_per_voxel=sum(len(part.centres) for part in subvolumes) / (len(subvolumes) * boxes[0].size),
+    )
+    return Sample(subvolumes, specimen)
+
+
+def axial_blur(images: list[Field], diameter: float) -> float:
+    """Compare gradients along z and in the plane, taking nuclei for Gaussians. Slices alone cannot show this."""
+    smooth = [blur(image, [0.12 * diameter] * 3) for image in images]
+    z, y, x = (np.mean([np.square(np.diff(image, axis=axis)).mean() for image in smooth]) for axis in range(3))
+    return float(0.2 * np.sqrt(np.clip((y + x) / (2 * z + 1e-12) - 1, 0, 6)))
+
+
+def _busiest(places: NDArray[np.float64], cell: Shape, shape: Shape) -> list[Box]:
+    sides = np.minimum(cell, shape)
+    starts = Counter(map(as_shape, np.minimum(places // sides * sides, shape - sides)))
+    return sorted(Box(start, as_shape(start + sides)) for start, _ in starts.most_common(_MOST_SUBVOLUMES))
+
+
+def _read(model: Model, scale: Scale, intensity: Intensity, box: Box, read: Reader) -> Subvolume:
+    backend = get_backend("cpu")
+    image = intensity.apply(torch.from_numpy(read_resampled(backend, read, scale, box)))
+    tile = as_shape(math.ceil(side / model.generator.stride) * model.generator.stride for side in box.shape)
+    distance = predict(backend, read, box, model=model, scale=scale, intensity=intensity, tile=tile)
+    cores = find_cores(backend, distance, int(model.settings.threshold * 255), box, scale.model_shape).cores
+    return Subvolume(image[:, None], cores.centres[cores.sizes >= model.settings.min_core] - box.start)

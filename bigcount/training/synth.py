@@ -1,0 +1,141 @@
+"""Paired synthetic volumes (Han et al., section 2.1): binary ellipsoids, their distance map and their image."""
+
+import json
+import math
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import zarr
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from bigcount.backend import Backend, choose_device, get_backend
+from bigcount.counting.intensity import Intensity
+from bigcount.counting.scale import regrid
+from bigcount.errors import BigcountError
+from bigcount.geometry import PerAxis, Shape, as_shape, per_axis, show
+from bigcount.io.atomic import replacing, require_new
+from bigcount.io.volume import unreadable
+from bigcount.synthetic.optics import Optics, photograph
+from bigcount.synthetic.placement import Packing, place, place_exactly
+from bigcount.synthetic.scene import as_uint16
+from bigcount.synthetic.shapes import draw
+from bigcount.synthetic.stain import Stain, stain
+from bigcount.training.painter import Painter, sketch
+
+FORMAT_VERSION = 1
+_INDEX = "synth.json"
+_MOST_VOXELS, _MOST_VOLUMES = 256**3, 10_000
+_DIAMETERS = (6, 64)
+
+
+@dataclass(frozen=True)
+class Pair:
+    image: NDArray[np.uint16]
+    binary: NDArray[np.uint8]  #: nuclei, with a seam of background where two of them touch
+    distance: NDArray[np.float32]  #: Euclidean, in voxels, to the background of ``binary``
+    labels: NDArray[np.int32]
+
+
+def synthesise(
+    out: str | Path,
+    *,
+    volumes: int = 10,
+    shape: PerAxis = 128,
+    diameter: float = 12,
+    nuclei: int | None = None,
+    spcyclegan: str | Path | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    progress: bool = False,
+) -> list[int]:
+    """Write a folder of pairs, whole or not at all, and return the number of nuclei centred in each volume.
+
+    The images come from the simulator, or from the file of a trained ``spcyclegan``. Without ``nuclei`` the
+    volumes are dense tissue.
+    """
+    out, backend = Path(out), get_backend(choose_device(device))
+    require_new(out)
+    sides = as_shape(per_axis("--shape", shape))
+    painter = None if spcyclegan is None else Painter.load(Path(spcyclegan)).to(backend.device)
+    _check(volumes, sides, diameter, nuclei, seed)
+    counts = []
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(out) as partial:
+        for index in tqdm(range(volumes), "Synthesising", unit=" volumes", disable=not progress):
+            pair, centres = make_pair(np.random.default_rng([seed, index]), backend, sides, diameter, nuclei, painter)
+            for field in fields(pair):
+                path, voxels = _array_path(partial, index, field.name), getattr(pair, field.name)
+                zarr.create_array(path, data=voxels, chunks=(64, 64, 64), dimension_names=("z", "y", "x"))
+            centres.round(2).to_csv(path.with_name("centres.csv"), lineterminator="\n")
+            counts.append(len(centres))
+        described = {"diameter": diameter, "seed": seed, "spcyclegan": spcyclegan and str(spcyclegan), "counts": counts}
+        (partial / _INDEX).write_text(json.dumps({"format_version": FORMAT_VERSION, **described}, indent=2) + "\n")
+    return counts
+
+
+def make_pair(
+    rng: np.random.Generator,
+    backend: Backend,
+    shape: Shape,
+    diameter: float,
+    number: int | None = None,
+    painter: Painter | None = None,
+) -> tuple[Pair, pd.DataFrame]:
+    """Return a pair, and the centres that lie in it, indexed by label."""
+    packing = Packing(separation=0.95, size_spread=0.1, elongation=0.15, wobble=0)
+    ellipsoids = (
+        place_exactly(rng, shape, diameter, packing, number) if number else place(rng, shape, diameter, packing)
+    )
+    nuclei = draw(rng, shape, diameter, ellipsoids, packing)
+    if painter:
+        painted = painter.paint(rng, sketch(rng, nuclei, diameter, painter.specimen))
+        image = regrid(Intensity(0, 1).undo(painted).numpy(), shape)
+    else:
+        image = photograph(rng, stain(rng, nuclei, diameter, Stain()), diameter, Optics())
+    labels = nuclei.labels()
+    binary = _parted(labels)
+    distance = backend.to_host(backend.distance(backend.xp.asarray(binary))).astype(np.float32)
+    centres = pd.DataFrame(ellipsoids.centres, pd.RangeIndex(1, len(ellipsoids.centres) + 1, name="id"), list("zyx"))
+    return Pair(as_uint16(image), binary.astype(np.uint8), distance, labels), centres[ellipsoids.inside(shape)]
+
+
+def read_pairs(folder: Path) -> tuple[list[Pair], float]:
+    """Return the pairs that ``synthesise`` wrote, and their diameter."""
+    if not (folder / _INDEX).is_file():
+        raise BigcountError(f"{folder} has no {_INDEX}; name a folder that `bigcount synth` wrote.")
+    try:
+        described: dict[str, Any] = json.loads((folder / _INDEX).read_text())
+        if described["format_version"] > FORMAT_VERSION:
+            raise BigcountError(f"{folder} was written by a newer bigcount; upgrade bigcount to use it.")
+        paths = ([_array_path(folder, i, f.name) for f in fields(Pair)] for i in range(len(described["counts"])))
+        pairs = [Pair(*(np.asarray(zarr.open_array(path, mode="r")) for path in four)) for four in paths]
+        return pairs, float(described["diameter"])
+    except (KeyError, TypeError, ValueError, RuntimeError, OSError) as error:
+        raise unreadable(str(folder), error) from error
+
+
+def _array_path(folder: Path, index: int, name: str) -> Path:
+    return folder / f"{index:03}" / f"{name}.zarr"
+
+
+def _parted(labels: NDArray[np.int32]) -> NDArray[np.bool_]:
+    binary = labels > 0
+    for axis in range(3):
+        ordered = labels.swapaxes(0, axis)
+        binary.swapaxes(0, axis)[:-1] &= (ordered[1:] == ordered[:-1]) | (ordered[1:] == 0)
+    return binary
+
+
+def _check(volumes: int, shape: Shape, diameter: float, nuclei: int | None, seed: int) -> None:
+    if not 1 <= volumes <= _MOST_VOLUMES or seed < 0 or (nuclei is not None and nuclei < 1):
+        raise BigcountError(f"Give 1 to {_MOST_VOLUMES} --volumes, at least 1 for --nuclei, and no negative --seed.")
+    if not _DIAMETERS[0] <= diameter <= _DIAMETERS[1]:
+        raise BigcountError(f"--diameter must be {_DIAMETERS[0]} to {_DIAMETERS[1]} voxels, not {diameter:g}.")
+    if min(shape) < 2 * diameter:
+        raise BigcountError(f"{show(shape)} is under two nuclei wide; give a larger --shape.")
+    if math.prod(shape) > _MOST_VOXELS:
+        raise BigcountError(f"{show(shape)} is over the limit of {_MOST_VOXELS:,} voxels; make more, smaller volumes.")

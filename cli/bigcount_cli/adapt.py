@@ -1,0 +1,28 @@
+"""``bigcount adapt``"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bigcount_cli import options
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("source", metavar="VOLUME", type=click.Path())
+@options.weights_out
+@options.volume
+@click.option("--minutes", default=30.0, help="The time to spend.")
+@options.size
+@options.seed
+@options.device
+def adapt(source: str, out: Path, **others: Any) -> None:
+    """Fine-tune the shipped counter to the look of VOLUME, with no labels.
+
+    Count with the result by passing it as --model. After an interruption, the same command goes on from its
+    checkpoint.
+    """
+    from bigcount.training import adapt, loop
+
+    adapt.adapt(source, out, running=loop.Running(checkpoint_every=250, progress=True), **others)
+    click.echo(out)

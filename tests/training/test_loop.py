@@ -1,0 +1,41 @@
+import itertools
+
+import pytest
+import torch
+
+from bigcount import BigcountError
+from bigcount.networks.weights import read_tensors
+from bigcount.training import loop
+
+
+class Counting(loop.Trainer):
+    def __init__(self, fail=lambda self, index: 0.0):
+        self.networks, self.optimisers, self.fail, self.progress = torch.nn.Linear(1, 1), {}, fail, []
+
+    def step(self, index, progress, batch):
+        self.progress.append(progress)
+        return {"loss": self.fail(self, index)}
+
+
+def fit(trainer, path, **budget):
+    return loop.fit(trainer, [[torch.zeros(1)]] * 100, path, {}, running=loop.Running(checkpoint_every=2), **budget)
+
+
+def test_a_budget_of_time_ends_the_run_and_survives_an_interruption(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop.time, "monotonic", itertools.count().__next__)  # a second a step
+    with pytest.raises(ZeroDivisionError):
+        fit(Counting(lambda _, index: 1 / (3 - index)), tmp_path / "c", steps=100, seconds=5)
+    fit(trainer := Counting(), tmp_path / "c", steps=100, seconds=5)
+    assert trainer.progress == [0.4, 0.6, 0.8]
+
+
+def spoil_weights(trainer, index):
+    trainer.networks.weight.data *= torch.nan if index == 3 else 1
+    return 0.0
+
+
+@pytest.mark.parametrize("fail", [lambda _, index: torch.inf if index == 3 else 0.0, spoil_weights])
+def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, fail):
+    with pytest.raises(BigcountError, match="diverged"):
+        fit(Counting(fail), tmp_path / "c", steps=10)
+    assert read_tensors(tmp_path / "c", "checkpoint")[1]["steps_done"] == 2

@@ -1,0 +1,115 @@
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from matplotlib.image import imread
+from phantoms import balls, scattered
+from scipy import ndimage
+
+import bigcount
+from bigcount import BigcountError
+from bigcount.networks.spcyclegan import SIZES
+from bigcount.networks.weights import SHIPPED, load_model
+from bigcount.training.cycle import CycleGan, Unpaired
+from bigcount.training.loop import Running
+from bigcount.training.painter import Painter, nuclei_like, sketch
+from bigcount.training.recipe import CycleRecipe
+from bigcount.training.subvolumes import pick_subvolumes
+
+RECIPE = CycleRecipe(steps=16, size="small")
+
+
+def train(source, out, recipe=RECIPE, every=100, device="cpu"):
+    bigcount.train_spcyclegan(source, out, recipe, diameter=9, device=device, running=Running(checkpoint_every=every))
+
+
+@pytest.fixture(scope="module")
+def sample(tissue):
+    return pick_subvolumes(tissue, load_model(), 64, diameter=9)
+
+
+@pytest.fixture(scope="module")
+def batches(sample):
+    return Unpaired(sample, SIZES["small"], 0)
+
+
+def weights_in(network):
+    return sum(weight.numel() for weight in network.parameters())
+
+
+def test_the_published_size_has_cyclegans_five_networks(sample, batches, device):
+    gan = CycleGan(replace(SIZES["published"], slices=1), sample.specimen, batches.crop, RECIPE, device)
+    assert [weights_in(network) / 1e6 for network in gan.generators] == pytest.approx([11.6] * 3, abs=0.2)
+    assert [weights_in(network) / 1e6 for network in gan.judges] == pytest.approx([2.76] * 2, abs=0.01)
+    losses = gan.step(0, 0, [tensor[:1] for tensor in batches[0]])
+    assert set(losses) == {"adversarial", "cycle", "spatial", "discriminator"}
+    assert all(weight.grad is not None for weight in gan.networks.parameters())
+
+
+def test_the_spatial_loss_reaches_the_painter(sample, batches):
+    gradients = []
+    for weight in (0, 10):
+        gan = CycleGan(SIZES["small"], sample.specimen, batches.crop, replace(RECIPE, spatial_weight=weight), "cpu")
+        gan.step(0, 0.5, batches[0])
+        gradients.append(next(gan.painter.parameters()).grad)
+    assert not torch.allclose(*gradients)
+
+
+def test_a_short_run_paints_bright_nuclei_in_place_and_leaves_a_report(tissue, tmp_path, device):
+    train(tissue, tmp_path / "p", replace(RECIPE, steps=100), device=device)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["p", "p.losses.csv", "p.losses.png", "p.samples.png"]
+    losses = pd.read_csv(tmp_path / "p.losses.csv")
+    assert len(losses) == 100
+    assert (losses[["cycle", "spatial"]][-10:].mean() < 0.6 * losses[["cycle", "spatial"]][:5].mean()).all()
+    assert imread(tmp_path / "p.samples.png").std() > 0.1
+
+    painter, rng = Painter.load(tmp_path / "p"), np.random.default_rng(1)
+    nuclei = nuclei_like(rng, (30, 45, 51), painter.specimen)
+    slices = sketch(rng, nuclei, 9, painter.specimen)
+    image = painter.paint(np.random.default_rng(2), slices)
+    assert np.corrcoef(image.ravel(), (nuclei.depth > 0).ravel())[0, 1] > 0.7
+    # No slice depends on what else is painted, which is what keeps stripes away.
+    slices[10:] = 0
+    torch.testing.assert_close(painter.paint(np.random.default_rng(2), slices)[:10], image[:10])
+
+
+def test_a_resumed_run_ends_as_an_unbroken_one(tissue, tmp_path, steps_taken):
+    taken = steps_taken(CycleGan, stop=15)
+    with pytest.raises(KeyboardInterrupt):
+        train(tissue, tmp_path / "a", every=14)
+    with pytest.raises(BigcountError, match="other options"):
+        train(tissue[::-1], tmp_path / "a")
+    train(tissue, tmp_path / "a")
+    assert taken[15:] == [15, 14, 15]
+    train(tissue, tmp_path / "b")
+    for suffix in ("", ".losses.csv"):
+        assert (tmp_path / f"a{suffix}").read_bytes() == (tmp_path / f"b{suffix}").read_bytes()
+
+
+def test_a_users_file_under_a_reports_name_is_kept(tissue, tmp_path):
+    (tmp_path / "p.losses.csv").write_text("mine")
+    with pytest.raises(BigcountError, match="already exists"):
+        train(tissue, tmp_path / "p")
+
+
+def test_a_counter_is_not_taken_for_a_painter():
+    with pytest.raises(BigcountError, match="not a bigcount SpCycleGAN"):
+        Painter.load(SHIPPED)
+
+
+def test_the_specimen_has_the_volumes_density_and_axial_blur():
+    centres = scattered((48, 64, 64))
+    image = balls((48, 64, 64), centres, diameter=9)
+    sharp, soft = (
+        pick_subvolumes(volume, load_model(), 64, diameter=9).specimen
+        for volume in (image, ndimage.gaussian_filter1d(image, 2.5, 0))
+    )
+    assert sharp.nuclei_per_voxel * image.size == pytest.approx(len(centres))
+    assert sharp.blur_z < 0.06 < 0.12 < soft.blur_z
+
+
+def test_subvolumes_are_found_where_the_nuclei_are():
+    image = balls((48, 256, 256), scattered((48, 64, 64)) + np.array([0, 128, 192]), diameter=9)
+    assert [len(part.centres) for part in pick_subvolumes(image, load_model(), 64, diameter=9).subvolumes] == [48]

@@ -1,0 +1,58 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import ndimage
+
+import bigcount
+from bigcount import BigcountError
+from bigcount.backend import get_backend
+from bigcount.training import synth
+
+
+def test_a_folder_holds_matching_images_masks_distances_and_centres(tmp_path, device, count):
+    counts = bigcount.synthesise(tmp_path / "s", volumes=2, shape=(32, 48, 56), diameter=10, nuclei=30, device=device)
+    pairs, diameter = synth.read_pairs(tmp_path / "s")
+    assert (counts, diameter) == ([30, 30], 10)
+    assert not np.array_equal(pairs[0].labels, pairs[1].labels)
+    pair, folder = pairs[1], tmp_path / "s/001"
+    np.testing.assert_allclose(pair.distance, ndimage.distance_transform_edt(pair.binary), rtol=1e-6)
+    centres = pd.read_csv(folder / "centres.csv")
+    assert list(pair.labels[*centres[["z", "y", "x"]].round().astype(int).to_numpy().T]) == list(centres.id)
+    assert bigcount.evaluate(count(folder / "image.zarr", diameter=10), folder / "labels.zarr").overall.f1 > 0.95
+
+
+@settings(max_examples=15)
+@given(seed=st.integers(0, 10**6), number=st.integers(1, 40))
+def test_the_number_asked_for_is_exact_and_no_two_nuclei_join_in_the_mask(seed, number):
+    pair, centres = synth.make_pair(np.random.default_rng(seed), get_backend("cpu"), (30, 36, 40), 9, number)
+    assert len(centres) == number
+    components, found = ndimage.label(pair.binary)
+    assert len(np.unique(np.stack([components, pair.labels])[:, pair.binary > 0], axis=1).T) == found
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"nuclei": 5000}, "do not fit"),
+        ({"nuclei": 0}, "--nuclei"),
+        ({"volumes": 0}, "--volumes"),
+        ({"shape": 4096}, "over the limit"),
+        ({"shape": (1, 64, 64)}, "two nuclei wide"),
+        ({"diameter": float("nan")}, "--diameter"),
+        ({"spcyclegan": "nowhere"}, "no file"),
+    ],
+)
+def test_bad_options_leave_nothing_behind(tmp_path, options, reason):
+    with pytest.raises(BigcountError, match=reason):
+        bigcount.synthesise(tmp_path / "s", **{"shape": 32} | options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_interrupted_run_leaves_nothing_behind(tmp_path, monkeypatch):
+    made = iter([synth.make_pair(np.random.default_rng(0), get_backend("cpu"), (24, 24, 24), 9)])
+    monkeypatch.setattr(synth, "make_pair", lambda *_: next(made))
+    with pytest.raises(StopIteration):
+        bigcount.synthesise(tmp_path / "s", shape=24)
+    assert not list(tmp_path.iterdir())
