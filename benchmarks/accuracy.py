@@ -111,9 +111,12 @@ def estimated(bench: Bench) -> Rows:
 
 def synthetic(bench: Bench) -> Rows:
     """Ten volumes of 64 × 128 × 128 painted by a SpCycleGAN"""
-    yield ["F1, MAPE", *_METHODS]
+    yield ["F1, MAPE", *_METHODS, "gan, all rows against centres inside"]
     for nuclei, look in PAINTED_AFTER.items():
-        yield [f"{nuclei} nuclei, painted after {look}", *map(_cell, bench.methods(bench.painted(nuclei)))]
+        trials = bench.painted(nuclei)
+        results = bench.methods(trials)
+        rows = (results[0].overall.found + results[0].overall.ignored_found) / len(trials)
+        yield [f"{nuclei} nuclei, painted after {look}", *map(_cell, results), f"{rows / nuclei - 1:+.1%}"]
 
 
 def hard(bench: Bench) -> Rows:

@@ -25,6 +25,7 @@ from scipy import ndimage
 import bigcount
 from bigcount import backend
 from bigcount.blockwise import cluster
+from bigcount.training.synth import make_pair
 
 FILTERS = ("gaussian_filter", "maximum_filter")
 calls, moved = Counter(), Counter()
@@ -163,6 +164,11 @@ def main():
         assert result.summary["device"] == "cuda"
         same = result.nuclei.equals(on_cpu[method].nuclei)
         runs[method] = {"calls": dict(calls), "moved": dict(moved), "summary": result.summary, "same_as_cpu": same}
+    calls.clear()
+    cpu, cuda = (
+        make_pair(np.random.default_rng(0), backend.get_backend(d), (24, 24, 24), 9)[0] for d in ("cpu", "cuda")
+    )
+    runs["synth"] = {"calls": dict(calls), "same_as_cpu": np.array_equal(cpu.distance, cuda.distance)}
     print(json.dumps(runs))
 
 

@@ -42,6 +42,11 @@ def test_a_block_goes_up_once_and_only_sums_and_seams_come_down(emulated, method
     assert moved["values down"] < math.prod(summary["shape"]) / 100
 
 
+def test_synthetic_distance_maps_come_from_cucim(emulated):
+    assert emulated["synth"]["calls"]["cucim.distance_transform_edt"] == 1
+    assert emulated["synth"]["same_as_cpu"]
+
+
 def test_torch_and_the_backend_share_memory(device):
     tensor = torch.zeros(4, device=device)
     array = get_backend(device).xp.from_dlpack(tensor)
