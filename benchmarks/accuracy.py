@@ -1,7 +1,7 @@
 """Print the accuracy tables of docs/accuracy.md, as Markdown.
 
 BIGCOUNT_DATA names the third-party data. Some tables train networks first, which takes about 2.5 hours on one
-core in all; --work keeps those for the next run.
+core in all; --work keeps those for the next run, so empty it when the training code changes.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from statistics import fmean
 from typing import Any
 
 import cases
+import numpy as np
 import painting
 import pandas as pd
 from real import RealVolume, real_volumes
@@ -23,6 +24,8 @@ from trained import ADAPTED_TO, DIAMETER, PAINTED_AFTER, Work
 import bigcount
 from bigcount.blockwise.cluster import local_client
 from bigcount.evaluation.scores import Evaluation, Pair, Score
+from bigcount.geometry import show
+from bigcount.synthetic.scene import simulate
 
 Rows = Iterator[list[object]]
 _OBJECT_LEVELS = (0.3, 0.5, 0.7, 0.9, 1.1, 1.3)  # from the background at 0 to a typical nucleus at 1
@@ -62,11 +65,11 @@ class Bench:
 
     def painted(self, nuclei: int) -> list[Trial]:
         folders = sorted(self.work.test_volumes(nuclei).glob("0*"))
-        return [_labelled(folder / "image.zarr", folder / "labels.zarr", DIAMETER) for folder in folders]
+        return [_marked(folder / "image.zarr", folder / "centres.csv", DIAMETER) for folder in folders]
 
 
-def _labelled(image: Any, labels: Any, diameter: Any) -> Trial:
-    return Trial(image, diameter, lambda nuclei: bigcount.evaluate(nuclei, labels, diameter=diameter).overall)
+def _marked(image: Any, truth: Any, diameter: Any) -> Trial:
+    return Trial(image, diameter, lambda nuclei: bigcount.evaluate(nuclei, truth, diameter=diameter).overall)
 
 
 def _trials(volumes: Iterable[RealVolume]) -> list[Trial]:
@@ -111,19 +114,26 @@ def estimated(bench: Bench) -> Rows:
 
 def synthetic(bench: Bench) -> Rows:
     """Ten volumes of 64 × 128 × 128 painted by a SpCycleGAN"""
-    yield ["F1, MAPE", *_METHODS, "gan, all rows against centres inside"]
+    yield ["F1, MAPE", *_METHODS]
     for nuclei, look in PAINTED_AFTER.items():
-        trials = bench.painted(nuclei)
-        results = bench.methods(trials)
-        rows = (results[0].overall.found + results[0].overall.ignored_found) / len(trials)
-        yield [f"{nuclei} nuclei, painted after {look}", *map(_cell, results), f"{rows / nuclei - 1:+.1%}"]
+        yield [f"{nuclei} nuclei, painted after {look}", *map(_cell, bench.methods(bench.painted(nuclei)))]
+
+
+def faces(bench: Bench) -> Rows:
+    """Simulated tissue that goes on beyond the faces"""
+    yield ["Size in nuclei", "Centred inside", "Found of those", "Counted"]
+    for shape in ((36, 144, 144), (72, 144, 144), (192, 192, 192)):
+        scene = simulate(np.random.default_rng(5), shape, cases.DIAMETER)
+        result = bench.count(scene.as_uint16(), diameter=cases.DIAMETER, model=bench.model)
+        score = bigcount.evaluate(result, scene.centres).overall
+        yield [show(np.divide(shape, cases.DIAMETER)), score.true, f"{score.recall:.1%}", f"{score.count_error:+.1%}"]
 
 
 def hard(bench: Bench) -> Rows:
     """Simulated difficulties"""
     yield ["F1, MAPE", *_METHODS]
     for name in cases.CASES:
-        yield [name, *map(_cell, bench.methods([_labelled(*volume) for volume in cases.volumes(name)]))]
+        yield [name, *map(_cell, bench.methods([_marked(*volume) for volume in cases.volumes(name)]))]
 
 
 def recipes(bench: Bench) -> Rows:
@@ -154,11 +164,11 @@ def adapt(bench: Bench) -> Rows:
     yield ["Adapted to", "F1, MAPE before", "After", "Extra and missed before", "After"]
     for name in ADAPTED_TO:
         trials = sources()[real_volumes()[name].source]
-        results = [bench.run(trials), bench.run(trials, model=bench.work.adapted(name))]
+        results = [bench.run(trials, model=model) for model in (None, bench.work.adapted(name))]
         yield [name, *map(_cell, results), *(f"{r.overall.extra} + {r.overall.missed}" for r in results)]
 
 
-TABLES = {table.__name__: table for table in (given, estimated, synthetic, hard, recipes, spcyclegan, adapt)}
+TABLES = {table.__name__: table for table in (given, estimated, synthetic, hard, faces, recipes, spcyclegan, adapt)}
 
 
 def main() -> None:

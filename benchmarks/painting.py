@@ -31,10 +31,15 @@ def measure(weights: Path, count: Callable[..., bigcount.Result], *, slice_by_sl
         mask = nuclei.depth > 0
         brightest = image.numpy() > np.quantile(image, 1 - mask.mean())
         overlaps.append((brightest & mask).sum() / mask.sum())
-        stripes.append(np.diff(image.mean(dim=(1, 2)), 2).std())
+        stripes.append(_roughness(image) / _roughness(slices[:, 1]))
         result = count(Intensity(400, 1900).undo(image).numpy(), diameter=diameter)
         inner = result.nuclei[~result.nuclei.touches_face]
         shifts.extend(cKDTree(nuclei.ellipsoids.centres).query(inner[["z", "y", "x"]])[0] / diameter)
         pairs += [result, nuclei.labels()]
     f1 = bigcount.evaluate(*pairs).overall.f1
-    return [f"{np.mean(overlaps):.3f}", f"{f1:.3f}", f"{np.median(shifts):.3f}", f"{np.mean(stripes):.2%}"]
+    return [f"{np.mean(overlaps):.3f}", f"{f1:.3f}", f"{np.median(shifts):.3f}", f"{np.mean(stripes):.1f}"]
+
+
+def _roughness(volume: torch.Tensor) -> float:
+    """How much each slice's brightness departs from its neighbours', for the volume's contrast."""
+    return float(volume.mean(dim=(1, 2)).diff(2).std() / volume.std())

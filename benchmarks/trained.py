@@ -8,6 +8,8 @@ from pathlib import Path
 
 from real import real_volumes
 
+from bigcount.networks.weights import load_model
+
 #: The volume whose look each set of synthetic test volumes has, by its number of nuclei.
 PAINTED_AFTER = {256: "celegans-embryo-t150", 64: "ovule-1135"}
 DIAMETER = 14
@@ -36,7 +38,8 @@ class Work:
         return self._made(f"{name}.safetensors", "train", "counter", "--steps", 1200, *options)
 
     def adapted(self, name: str) -> Path:
-        return self._made(f"adapted-{name}", "adapt", *real_volumes()[name].arguments, "--minutes", 30)
+        start = load_model().sha256[:8]
+        return self._made(f"{start}-adapted-to-{name}", "adapt", *real_volumes()[name].arguments, "--minutes", 30)
 
     def _made(self, name: str, *arguments: object) -> Path:
         out = self.folder / name

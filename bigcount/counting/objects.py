@@ -71,5 +71,9 @@ class _Objects:
         return drop_specks(find_cores(backend, marks, 0, block, self.shape), _LEAST_VOXELS)
 
     def accept(self, cores: Cores) -> Cores:
-        objects = cores.select((cores.sizes >= _LEAST_VOXELS) & (cores.peaks == _INSIDE))
+        large = cores.select(cores.sizes >= _LEAST_VOXELS)
+        objects = large.select(large.peaks == _INSIDE)
+        if left_out := len(large.sizes) - len(objects.sizes):
+            share = 1 - objects.sizes.sum() / large.sizes.sum()
+            logger.info("Left out  %d at the faces, with %.0f%% of all objects' voxels", left_out, 100 * share)
         return Cores(objects.sums, np.full_like(objects.peaks, 255))

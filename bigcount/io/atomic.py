@@ -19,6 +19,11 @@ def require_writable(path: Path) -> None:
         raise BigcountError(f"Cannot write {path} ({error.strerror}); choose another place with -o.") from error
 
 
+def require_outside(path: Path, source: Path | None) -> None:
+    if source and path.resolve().is_relative_to(source.resolve()):
+        raise BigcountError(f"{path} lies inside the input, which is never written to; choose another place with -o.")
+
+
 def require_new(path: Path) -> None:
     if path.exists() or path.is_symlink():
         raise BigcountError(f"{path} already exists; remove it or choose another name with -o.")

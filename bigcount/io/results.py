@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from bigcount.errors import BigcountError
-from bigcount.io.atomic import replacing, require_writable
+from bigcount.io.atomic import replacing, require_outside, require_writable
 
 FORMAT_VERSION = 1
 TABLE, SUMMARY = "nuclei.csv", "summary.json"
@@ -17,8 +17,7 @@ _LEDGER = ".bigcount-files"  # the SHA-256 of each file that bigcount wrote here
 
 def check_output(out: Path, source: Path | None = None) -> None:
     """Refuse a folder that cannot take a result, or where one would harm the input or the user's own files."""
-    if source and out.resolve().is_relative_to(source.resolve()):
-        raise BigcountError(f"{out} lies inside the input, which is never written to; choose another place with -o.")
+    require_outside(out, source)
     require_writable(out / SUMMARY)
     ours = (out / _LEDGER).read_text().split() if (out / _LEDGER).is_file() else []
     for path in (out / TABLE, out / SUMMARY):

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from scipy.spatial import cKDTree
 from scipy.spatial.transform import Rotation
 
-from bigcount.errors import BigcountError
-from bigcount.geometry import Shape, show
+from bigcount.geometry import Shape
 from bigcount.synthetic.fields import Field, smooth_noise, sometimes
 
 Floats = NDArray[np.float64]
@@ -90,19 +89,16 @@ def place(rng: np.random.Generator, shape: Shape, diameter: float, packing: Pack
     return Ellipsoids(centres[keep], frames[keep])
 
 
-def place_exactly(rng: np.random.Generator, shape: Shape, diameter: float, packing: Packing, number: int) -> Ellipsoids:
-    """Centre ``number`` nuclei in a volume: in clumps as crowded as ``packing``, or more crowded if need be."""
+def place_up_to(rng: np.random.Generator, shape: Shape, diameter: float, packing: Packing, number: int) -> Ellipsoids:
+    """Centre ``number`` nuclei in a volume, or as many as fit: in clumps as crowded as ``packing``, or more so."""
     fill = max(packing.fill, number * math.pi / 6 * diameter**3 / math.prod(shape))
-    while fill < 1:
-        ellipsoids = place(rng, shape, diameter, replace(packing, fill=fill))
+    while True:
+        ellipsoids = place(rng, shape, diameter, replace(packing, fill=min(fill, 1)))
         ellipsoids = ellipsoids[_tissue(rng, shape, diameter, ellipsoids.centres)[1].argsort()]
         so_far = ellipsoids.inside(shape).cumsum()
-        if number in so_far:
+        if number in so_far or fill >= 1:
             return ellipsoids[so_far <= number]
         fill *= 1.15
-    raise BigcountError(
-        f"{number} nuclei of {diameter:g} voxels do not fit in {show(shape)}; ask for fewer or smaller ones."
-    )
 
 
 def _tissue(rng: np.random.Generator, shape: Shape, diameter: float, centres: Floats) -> tuple[Field, Field]:

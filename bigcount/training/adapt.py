@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils.data import Dataset
 
-from bigcount.backend import choose_device, get_backend
-from bigcount.counting.components import find_cores
+from bigcount.backend import choose_device
 from bigcount.counting.intensity import Intensity
 from bigcount.counting.scale import regrid
 from bigcount.errors import BigcountError
 from bigcount.evaluation.rules import score_centres
-from bigcount.geometry import Box
-from bigcount.io.atomic import require_new
+from bigcount.geometry import PerAxis
+from bigcount.io.atomic import require_new, require_outside
+from bigcount.io.sources import open_volume
 from bigcount.networks.generator import Generator
 from bigcount.networks.weights import Settings, load_model, read_tensors, save_model
 from bigcount.training.gan import CountingGan
@@ -28,7 +29,7 @@ from bigcount.training.painter import KIND, Painter, nuclei_like, sketch
 from bigcount.training.patches import add_faces, random_pair
 from bigcount.training.recipe import CycleRecipe, Recipe
 from bigcount.training.spcyclegan import choose_size, describe, learn_painter, require_room, subvolume_side
-from bigcount.training.subvolumes import pick_subvolumes
+from bigcount.training.subvolumes import nuclei_in, pick_subvolumes
 
 _PAINTING, _PAIRING, _TUNING = 0.5, 0.06, 0.4  # shares of the time
 _TUNE = Recipe(steps=20_000, kernel_rate=0.003, adam_rate=0.001, frozen_from=0)
@@ -42,27 +43,32 @@ def adapt(
     source: Any,
     out: str | Path,
     *,
+    diameter: PerAxis | None = None,
+    spacing: PerAxis | None = None,
+    channel: str | int | None = None,
     minutes: float = 30,
     seed: int = 0,
     size: str = "auto",
     device: str = "auto",
     running: Running = Running(),
-    **volume: Any,
 ) -> None:
     """Fine-tune the shipped counter to the look of ``source``, with no labels, in about ``minutes``.
 
     The SpCycleGAN, its loss curves and its samples stay beside ``out``. Called again after an interruption, it
-    goes on from its last checkpoint. ``volume`` takes the ``diameter``, ``spacing`` and ``channel`` of
-    ``bigcount.count``.
+    goes on from its last checkpoint. ``diameter``, ``spacing`` and ``channel`` are those of ``bigcount.count``.
     """
     out, chosen, shipped = Path(out), choose_device(device), load_model()
     cycle = CycleRecipe(steps=_MOST_CYCLE_STEPS, minutes=minutes, seed=seed, size=size)
     cycle, cycle_size = replace(cycle, minutes=_PAINTING * minutes), choose_size(cycle, chosen)
-    painter_path = out.with_name(f"{out.name}.spcyclegan")
+    volume = open_volume(source, channel)
+    require_outside(out, volume.path)
     require_new(out)
+    painter_path = out.with_name(f"{out.name}.spcyclegan")
     if not painter_path.exists():
         require_room(painter_path)
-    sample = pick_subvolumes(source, shipped, subvolume_side(cycle_size), progress=running.progress, **volume)
+    sample = pick_subvolumes(
+        volume, shipped, subvolume_side(cycle_size), diameter=diameter, spacing=spacing, progress=running.progress
+    )
     painted_by = describe(sample, cycle_size, cycle)
     if not painter_path.exists():
         learn_painter(sample, painter_path, cycle_size, cycle, chosen, running)
@@ -131,10 +137,7 @@ class _Mixed(Dataset[list[Tensor]]):
 def _f1(generator: Generator, settings: Settings, pairs: list[Tensor]) -> float:
     """Match the cores of the generator's distance maps with those of the true ones."""
     images, truths = torch.stack(pairs, dim=1)
-    centres = []
-    for maps in (generator(images).sigmoid(), truths):
-        joined = torch.nn.functional.pad(maps, (0, 0, 0, 0, 0, 8)).flatten(0, 1).mul(255).byte().numpy()
-        whole = Box.of(joined.shape)
-        cores = find_cores(get_backend("cpu"), joined, int(settings.threshold * 255), whole, whole.shape).cores
-        centres.append(cores.centres[cores.sizes >= settings.min_core])
-    return score_centres(centres[0], centres[1], None, np.full(3, settings.diameter)).f1 or 0.0
+    # The maps stand on top of each other, with a gap.
+    stacks = (functional.pad(maps, (0, 0, 0, 0, 0, 8)).flatten(0, 1) for maps in (generator(images).sigmoid(), truths))
+    found, true = (nuclei_in(stack.mul(255).round().byte().numpy(), settings) for stack in stacks)
+    return score_centres(found, true, None, np.full(3, settings.diameter)).f1 or 0.0

@@ -17,7 +17,6 @@ from bigcount.training.patches import Batches
 from bigcount.training.recipe import Recipe
 from bigcount.training.synth import make_pair, read_pairs
 
-SETTINGS = {"default": Settings(), "paper": PAPER}  #: the network that goes with each of ``recipe.PRESETS``
 _PAPER_VOLUMES = 10  # of eight cubes each
 
 
@@ -25,7 +24,7 @@ def train_counter(
     out: str | Path,
     recipe: Recipe = Recipe(),
     *,
-    settings: Settings = Settings(),
+    settings: Settings | None = None,
     pairs: str | Path | None = None,
     device: str = "auto",
     running: Running = Running(),
@@ -37,22 +36,26 @@ def train_counter(
 
     Parameters
     ----------
+    settings
+        The generator. By default it is the paper's where the recipe fits raw distances, and else the shipped kind.
     pairs
         A folder from ``bigcount synth`` to train on, in place of the simulator.
     """
     out, chosen = Path(out), choose_device(device)
     require_new(out)
+    raw = recipe.content == "squared"
+    settings, described = settings or (PAPER if raw else Settings()), asdict(recipe)
     batches: Dataset[list[Tensor]]
     if pairs is not None:
         batches = Cubes(*read_pairs(Path(pairs)), settings.diameter, recipe)
-    elif recipe.content == "squared":  # raw distances
+        described["pairs_sha256"] = batches.sha256()
+    elif raw:
         rng, shape = np.random.default_rng(recipe.seed), (2 * recipe.side,) * 3
         made = (make_pair(rng, get_backend(chosen), shape, settings.diameter)[0] for _ in range(_PAPER_VOLUMES))
         batches = Cubes(made, settings.diameter, settings.diameter, recipe)
     else:
         batches = Batches(recipe.seed, recipe.batch, recipe.side, settings.diameter)
     gan = CountingGan(settings, recipe, chosen)
-    described = asdict(recipe) | ({} if pairs is None else {"pairs": Path(pairs).resolve().name})
     run = {"recipe": described, "settings": asdict(settings)}
     fit(gan, batches, checkpoint_of(out), run, steps=recipe.steps, running=running)
     save_model(out, gan.generator, settings, described)

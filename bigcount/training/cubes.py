@@ -1,5 +1,7 @@
 """Training on a fixed set of synthetic pairs, cut into cubes, as the paper does."""
 
+import hashlib
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -23,8 +25,15 @@ class Cubes(Dataset[list[Tensor]]):
         self.recipe = recipe
         self.cubes = [cube for pair in pairs for cube in _cut(pair, diameter, model_diameter, recipe)]
         if not self.cubes:
-            least = int(np.ceil(recipe.side * diameter / model_diameter))
-            raise BigcountError(f"No pair fills a patch with nuclei; synthesise volumes with sides of {least} or more.")
+            raise BigcountError(
+                "No nuclei stand out in these pairs; look at the SpCycleGAN's samples, and train it longer."
+            )
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for cube in self.cubes:
+            digest.update(cube.numpy().tobytes())
+        return digest.hexdigest()
 
     def __getitem__(self, index: int) -> list[Tensor]:
         chosen = []
@@ -37,6 +46,10 @@ class Cubes(Dataset[list[Tensor]]):
 
 
 def _cut(pair: Pair, diameter: float, model_diameter: float, recipe: Recipe) -> Iterator[Tensor]:
+    shape = Scale.fit(as_shape(pair.image.shape), (diameter,) * 3, model_diameter).model_shape
+    if min(shape) < recipe.side:
+        least = math.ceil(recipe.side * diameter / model_diameter)
+        raise BigcountError(f"The pairs are smaller than a patch; synthesise volumes with sides of {least} or more.")
     window = examine(pair.image, (diameter,) * 3)
     if not (intensity := estimate_intensity([window] if window else [])):
         return
@@ -44,7 +57,6 @@ def _cut(pair: Pair, diameter: float, model_diameter: float, recipe: Recipe) -> 
         tops = pair.distance.max()
     else:
         tops = ndimage.maximum(pair.distance, pair.labels, np.arange(pair.labels.max() + 1))[pair.labels]
-    shape = Scale.fit(as_shape(pair.image.shape), (diameter,) * 3, model_diameter).model_shape
     image, target = (
         regrid(field.astype(np.float32), shape) for field in (pair.image, pair.distance / np.maximum(tops, 1))
     )

@@ -87,7 +87,7 @@ def fit(
     if checkpoint.exists():
         tensors, header = read_tensors(checkpoint, "checkpoint")
         if header["run"] != run:
-            raise BigcountError(f"{checkpoint} is from a run with other options; repeat those, or remove it.")
+            raise BigcountError(f"{checkpoint} is from a run with other options; repeat those, or choose another -o.")
         trainer.restore(tensors)
         history |= {name[5:]: losses.tolist() for name, losses in tensors.items() if name.startswith("loss/")}
         done, spent = header["steps_done"], header["seconds"]

@@ -18,7 +18,7 @@ from bigcount.networks.spcyclegan import ResNet, Size
 from bigcount.networks.weights import not_usable, read_tensors, write_tensors
 from bigcount.synthetic.fields import blur, log_uniform
 from bigcount.synthetic.optics import Optics, photograph
-from bigcount.synthetic.placement import Packing, place_exactly
+from bigcount.synthetic.placement import Packing, place_up_to
 from bigcount.synthetic.shapes import Nuclei, draw
 from bigcount.synthetic.stain import Stain, stain
 from bigcount.training.subvolumes import Specimen
@@ -35,7 +35,7 @@ def nuclei_like(rng: np.random.Generator, shape: Shape, specimen: Specimen) -> N
         elongation=log_uniform(rng, 0.06, 0.25),
     )
     number = max(round(specimen.nuclei_per_voxel * np.prod(shape) * rng.uniform(0.7, 1.3)), 1)
-    return draw(rng, shape, specimen.diameter, place_exactly(rng, shape, specimen.diameter, packing, number), packing)
+    return draw(rng, shape, specimen.diameter, place_up_to(rng, shape, specimen.diameter, packing, number), packing)
 
 
 def sketch(rng: np.random.Generator, nuclei: Nuclei, diameter: float, specimen: Specimen) -> Tensor:

@@ -9,7 +9,9 @@ from typing import Any
 
 from bigcount.backend import Device, choose_device
 from bigcount.errors import BigcountError
-from bigcount.io.atomic import require_new
+from bigcount.geometry import PerAxis
+from bigcount.io.atomic import require_new, require_outside
+from bigcount.io.sources import open_volume
 from bigcount.networks.spcyclegan import SIZES, Size
 from bigcount.networks.weights import load_model
 from bigcount.training.cycle import CycleGan, Unpaired
@@ -27,19 +29,25 @@ def train_spcyclegan(
     out: str | Path,
     recipe: CycleRecipe = CycleRecipe(),
     *,
+    diameter: PerAxis | None = None,
+    spacing: PerAxis | None = None,
+    channel: str | int | None = None,
     device: str = "auto",
     running: Running = Running(),
-    **volume: Any,
 ) -> None:
     """Learn to paint masks as ``source`` looks, and write the painter to ``out``.
 
     Loss curves and a sheet of samples lie beside ``out``, and so does a checkpoint until the run is whole.
-    ``volume`` takes the ``diameter``, ``spacing`` and ``channel`` of ``bigcount.count``.
+    ``diameter``, ``spacing`` and ``channel`` are those of ``bigcount.count``.
     """
     out, chosen = Path(out), choose_device(device)
+    volume = open_volume(source, channel)
+    require_outside(out, volume.path)
     require_room(out)
     size = choose_size(recipe, chosen)
-    sample = pick_subvolumes(source, load_model(), subvolume_side(size), progress=running.progress, **volume)
+    sample = pick_subvolumes(
+        volume, load_model(), subvolume_side(size), diameter=diameter, spacing=spacing, progress=running.progress
+    )
     learn_painter(sample, out, size, recipe, chosen, running)
 
 
@@ -56,8 +64,9 @@ def subvolume_side(size: Size) -> int:
 
 def require_room(out: Path) -> None:
     """Refuse names that are taken, except by an unfinished run."""
-    for path in [out] if checkpoint_of(out).exists() else [out, *report_paths(out)]:
-        require_new(path)
+    require_new(out)
+    if not checkpoint_of(out).exists() and (taken := [str(path) for path in report_paths(out) if path.exists()]):
+        raise BigcountError(f"This run would replace {', '.join(taken)}; move those, or choose another name with -o.")
 
 
 def describe(sample: Sample, size: Size, recipe: CycleRecipe) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import logging
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -25,8 +24,8 @@ from bigcount.counting.readings import blobs_in
 from bigcount.counting.scale import Scale, read_resampled
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, Lengths, PerAxis, Shape, as_lengths, as_shape, show
-from bigcount.io.sources import open_volume
-from bigcount.networks.weights import Model
+from bigcount.io.volume import Volume
+from bigcount.networks.weights import Model, Settings
 from bigcount.synthetic.fields import Field, blur
 
 _MOST_SUBVOLUMES = 16
@@ -65,17 +64,15 @@ class Sample:
 
 
 def pick_subvolumes(
-    source: Any,
+    volume: Volume,
     model: Model,
     side: int,
     *,
     diameter: PerAxis | None = None,
     spacing: PerAxis | None = None,
-    channel: str | int | None = None,
     progress: bool = False,
 ) -> Sample:
     """Take the boxes, up to ``side`` model voxels wide, in which the survey met most nuclei."""
-    volume = open_volume(source, channel)
     spacing_um = choose_spacing(volume, spacing)
     too_empty = f"{volume.name} is too empty to learn from"
     with local_client("cpu", None) as client:
@@ -133,5 +130,11 @@ def _read(model: Model, scale: Scale, intensity: Intensity, box: Box, read: Read
     image = intensity.apply(torch.from_numpy(read_resampled(backend, read, scale, box)))
     tile = as_shape(math.ceil(side / model.generator.stride) * model.generator.stride for side in box.shape)
     distance = predict(backend, read, box, model=model, scale=scale, intensity=intensity, tile=tile)
-    cores = find_cores(backend, distance, int(model.settings.threshold * 255), box, scale.model_shape).cores
-    return Subvolume(image[:, None], cores.centres[cores.sizes >= model.settings.min_core] - box.start)
+    return Subvolume(image[:, None], nuclei_in(distance, model.settings))
+
+
+def nuclei_in(distance: NDArray[np.uint8], settings: Settings) -> NDArray[np.float64]:
+    """Return the centres of the cores of one whole distance map."""
+    whole = Box.of(distance.shape)
+    cores = find_cores(get_backend("cpu"), distance, int(settings.threshold * 255), whole, whole.shape).cores
+    return cores.centres[cores.sizes >= settings.min_core]

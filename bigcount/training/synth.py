@@ -20,7 +20,7 @@ from bigcount.geometry import PerAxis, Shape, as_shape, per_axis, show
 from bigcount.io.atomic import replacing, require_new
 from bigcount.io.volume import unreadable
 from bigcount.synthetic.optics import Optics, photograph
-from bigcount.synthetic.placement import Packing, place, place_exactly
+from bigcount.synthetic.placement import Packing, place, place_up_to
 from bigcount.synthetic.scene import as_uint16
 from bigcount.synthetic.shapes import draw
 from bigcount.synthetic.stain import Stain, stain
@@ -52,7 +52,7 @@ def synthesise(
     device: str = "auto",
     progress: bool = False,
 ) -> list[int]:
-    """Write a folder of pairs, whole or not at all, and return the number of nuclei centred in each volume.
+    """Write a folder of pairs, whole or not at all, and return the number of nuclei in each volume.
 
     The images come from the simulator, or from the file of a trained ``spcyclegan``. Without ``nuclei`` the
     volumes are dense tissue.
@@ -85,11 +85,15 @@ def make_pair(
     number: int | None = None,
     painter: Painter | None = None,
 ) -> tuple[Pair, pd.DataFrame]:
-    """Return a pair, and the centres that lie in it, indexed by label."""
+    """Return a pair, and the centres of its nuclei, indexed by label."""
     packing = Packing(separation=0.95, size_spread=0.1, elongation=0.15, wobble=0)
-    ellipsoids = (
-        place_exactly(rng, shape, diameter, packing, number) if number else place(rng, shape, diameter, packing)
-    )
+    ellipsoids = place_up_to(rng, shape, diameter, packing, number) if number else place(rng, shape, diameter, packing)
+    ellipsoids = ellipsoids[ellipsoids.inside(shape)]  # as in the paper, so that the true count is beyond dispute
+    if len(ellipsoids.centres) < (number or 1):
+        raise BigcountError(
+            f"Only about {len(ellipsoids.centres)} nuclei of {diameter:g} voxels fit in {show(shape)}; "
+            "give fewer --nuclei, a smaller --diameter or a larger --shape."
+        )
     nuclei = draw(rng, shape, diameter, ellipsoids, packing)
     if painter:
         painted = painter.paint(rng, sketch(rng, nuclei, diameter, painter.specimen))
@@ -100,7 +104,7 @@ def make_pair(
     binary = _parted(labels)
     distance = backend.to_host(backend.distance(backend.xp.asarray(binary))).astype(np.float32)
     centres = pd.DataFrame(ellipsoids.centres, pd.RangeIndex(1, len(ellipsoids.centres) + 1, name="id"), list("zyx"))
-    return Pair(as_uint16(image), binary.astype(np.uint8), distance, labels), centres[ellipsoids.inside(shape)]
+    return Pair(as_uint16(image), binary.astype(np.uint8), distance, labels), centres
 
 
 def read_pairs(folder: Path) -> tuple[list[Pair], float]:

@@ -42,7 +42,7 @@ def main() -> None:
     except (bigcount.BigcountError, OSError) as error:
         _fail(str(error), 1)
     except click.Abort:
-        _fail("Interrupted before the result was written.", 130)
+        _fail("Interrupted before the result was written; to finish, run the same command again.", 130)
 
 
 def _fail(message: str, status: int) -> None:

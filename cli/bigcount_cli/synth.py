@@ -13,7 +13,7 @@ from bigcount_cli import options
 @click.option("--volumes", default=10, help="How many to make.")
 @click.option("--shape", metavar="N|Z,Y,X", default="128", callback=options.per_axis, help="Voxels in each.")
 @click.option("--diameter", default=12.0, help="Width of a typical nucleus, in voxels.")
-@click.option("--nuclei", type=int, help="How many are centred in each volume.  [default: dense tissue]")
+@click.option("--nuclei", type=int, help="How many in each volume.  [default: dense tissue]")
 @click.option(
     "--spcyclegan", type=click.Path(path_type=Path), help="Paint with these weights.  [default: the simulator]"
 )

@@ -36,12 +36,12 @@ def counter(
     out: Path, preset: str, pairs: Path | None, checkpoint_every: int, workers: int, device: str, **changes: Any
 ) -> None:
     """Train the counting GAN. After an interruption, the same command goes on from its checkpoint."""
-    from bigcount.training.counter import SETTINGS, train_counter
+    from bigcount.training.counter import train_counter
     from bigcount.training.loop import Running
 
     recipe = replace(PRESETS[preset], **{name: value for name, value in changes.items() if value is not None})
     running = Running(workers, checkpoint_every, progress=True)
-    train_counter(out, recipe, settings=SETTINGS[preset], pairs=pairs, device=device, running=running)
+    train_counter(out, recipe, pairs=pairs, device=device, running=running)
     click.echo(out)
 
 
@@ -53,7 +53,7 @@ def counter(
 @click.option("--steps", default=CycleRecipe.steps, help="Training steps.")
 @click.option("--minutes", type=float, help="Finish within this time, with fewer steps if need be.")
 @options.seed
-@click.option("--spatial-weight", default=CycleRecipe.spatial_weight, help="0 gives a plain CycleGAN.")
+@click.option("--spatial-weight", default=CycleRecipe.spatial_weight, help="Of the spatial loss; each cycle has 10.")
 @click.option("--checkpoint-every", type=click.IntRange(min=1), default=500, help="Steps between checkpoints.")
 @options.device
 def spcyclegan(source: str, out: Path, checkpoint_every: int, **others: Any) -> None:

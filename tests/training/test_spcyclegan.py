@@ -4,12 +4,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import zarr
 from matplotlib.image import imread
 from phantoms import balls, scattered
 from scipy import ndimage
 
 import bigcount
 from bigcount import BigcountError
+from bigcount.io.sources import open_volume
 from bigcount.networks.spcyclegan import SIZES
 from bigcount.networks.weights import SHIPPED, load_model
 from bigcount.training.cycle import CycleGan, Unpaired
@@ -27,7 +29,7 @@ def train(source, out, recipe=RECIPE, every=100, device="cpu"):
 
 @pytest.fixture(scope="module")
 def sample(tissue):
-    return pick_subvolumes(tissue, load_model(), 64, diameter=9)
+    return pick_subvolumes(open_volume(tissue), load_model(), 64, diameter=9)
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +92,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tissue, tmp_path, steps_taken):
 
 def test_a_users_file_under_a_reports_name_is_kept(tissue, tmp_path):
     (tmp_path / "p.losses.csv").write_text("mine")
-    with pytest.raises(BigcountError, match="already exists"):
+    with pytest.raises(BigcountError, match="would replace"):
         train(tissue, tmp_path / "p")
 
 
@@ -103,7 +105,7 @@ def test_the_specimen_has_the_volumes_density_and_axial_blur():
     centres = scattered((48, 64, 64))
     image = balls((48, 64, 64), centres, diameter=9)
     sharp, soft = (
-        pick_subvolumes(volume, load_model(), 64, diameter=9).specimen
+        pick_subvolumes(open_volume(volume), load_model(), 64, diameter=9).specimen
         for volume in (image, ndimage.gaussian_filter1d(image, 2.5, 0))
     )
     assert sharp.nuclei_per_voxel * image.size == pytest.approx(len(centres))
@@ -112,4 +114,22 @@ def test_the_specimen_has_the_volumes_density_and_axial_blur():
 
 def test_subvolumes_are_found_where_the_nuclei_are():
     image = balls((48, 256, 256), scattered((48, 64, 64)) + np.array([0, 128, 192]), diameter=9)
-    assert [len(part.centres) for part in pick_subvolumes(image, load_model(), 64, diameter=9).subvolumes] == [48]
+    assert [
+        len(part.centres) for part in pick_subvolumes(open_volume(image), load_model(), 64, diameter=9).subvolumes
+    ] == [48]
+
+
+@pytest.mark.parametrize("command", [bigcount.train_spcyclegan, bigcount.adapt])
+def test_the_input_and_existing_folders_are_not_written_to(tissue, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    zarr.create_array("in.zarr", data=tissue)
+    with pytest.raises(BigcountError, match="inside the input"):
+        command("in.zarr", "in.zarr/weights")
+    with pytest.raises(BigcountError, match="already exists"):
+        command("in.zarr", ".")
+
+
+@pytest.mark.parametrize("shape", [(9, 40, 40), (32, 32, 32)])
+def test_tissue_denser_than_any_mask_gets_the_densest_masks(sample, shape):
+    nuclei = nuclei_like(np.random.default_rng(0), shape, replace(sample.specimen, nuclei_per_voxel=0.02))
+    assert (nuclei.depth > 0).mean() > 0.4

@@ -27,7 +27,7 @@ def test_a_folder_holds_matching_images_masks_distances_and_centres(tmp_path, de
 @given(seed=st.integers(0, 10**6), number=st.integers(1, 40))
 def test_the_number_asked_for_is_exact_and_no_two_nuclei_join_in_the_mask(seed, number):
     pair, centres = synth.make_pair(np.random.default_rng(seed), get_backend("cpu"), (30, 36, 40), 9, number)
-    assert len(centres) == number
+    assert len(centres) == number == pair.labels.max()
     components, found = ndimage.label(pair.binary)
     assert len(np.unique(np.stack([components, pair.labels])[:, pair.binary > 0], axis=1).T) == found
 
@@ -35,7 +35,7 @@ def test_the_number_asked_for_is_exact_and_no_two_nuclei_join_in_the_mask(seed, 
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"nuclei": 5000}, "do not fit"),
+        ({"nuclei": 5000}, "Only about"),
         ({"nuclei": 0}, "--nuclei"),
         ({"volumes": 0}, "--volumes"),
         ({"shape": 4096}, "over the limit"),
