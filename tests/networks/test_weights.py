@@ -1,4 +1,5 @@
 import json
+from dataclasses import asdict
 
 import pytest
 import safetensors.torch
@@ -6,10 +7,12 @@ import torch
 
 from bigcount import BigcountError
 from bigcount.networks.weights import SHIPPED, Settings, load_model, read_tensors, save_model
+from bigcount.training.recipe import Recipe
 
 
-def test_the_shipped_model_is_small_and_has_the_default_settings():
+def test_the_shipped_model_is_small_and_made_by_the_default_recipe():
     assert SHIPPED.stat().st_size < 5e6
+    assert read_tensors(SHIPPED, "model")[1]["recipe"] == asdict(Recipe())
     assert load_model().settings == Settings()
 
 
