@@ -6,6 +6,7 @@ core in all; --work keeps those for the next run, so empty it when the training 
 
 import argparse
 import functools
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -162,10 +163,11 @@ def spcyclegan(bench: Bench) -> Rows:
 def adapt(bench: Bench) -> Rows:
     """Thirty minutes of adapt on one core, scored on all volumes of the source"""
     yield ["Adapted to", "F1, MAPE before", "After", "Extra and missed before", "After"]
-    for name in ADAPTED_TO:
-        trials = sources()[real_volumes()[name].source]
+    rows = [(name, name, sources()[real_volumes()[name].source]) for name in ADAPTED_TO]
+    rows.append((f"{PAINTED_AFTER[64]}, scored on the 64 painted nuclei", PAINTED_AFTER[64], bench.painted(64)))
+    for title, name, trials in rows:
         results = [bench.run(trials, model=model) for model in (None, bench.work.adapted(name))]
-        yield [name, *map(_cell, results), *(f"{r.overall.extra} + {r.overall.missed}" for r in results)]
+        yield [title, *map(_cell, results), *(f"{r.overall.extra} + {r.overall.missed}" for r in results)]
 
 
 TABLES = {table.__name__: table for table in (given, estimated, synthetic, hard, faces, recipes, spcyclegan, adapt)}
@@ -180,6 +182,7 @@ def main() -> None:
     if "BIGCOUNT_DATA" not in os.environ:
         print("Skipped: BIGCOUNT_DATA does not name the folder of third-party data.")
         return
+    logging.getLogger("bigcount").setLevel(logging.ERROR)
     with local_client("cpu", None) as client:
         bench = Bench(functools.partial(bigcount.count, client=client, device="cpu"), Work(args.work), args.model)
         for name in args.tables:

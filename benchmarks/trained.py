@@ -13,7 +13,7 @@ from bigcount.networks.weights import load_model
 #: The volume whose look each set of synthetic test volumes has, by its number of nuclei.
 PAINTED_AFTER = {256: "celegans-embryo-t150", 64: "ovule-1135"}
 DIAMETER = 14
-ADAPTED_TO = ["bbbc050-train-emb07-t501", "cellos-hoechst-d4-39", "celegans-embryo-t150"]
+ADAPTED_TO = ["bbbc050-train-emb07-t501", "cellos-hoechst-d4-39", PAINTED_AFTER[64]]
 
 
 @dataclass(frozen=True)

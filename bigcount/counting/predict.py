@@ -3,11 +3,12 @@
 import functools
 
 import torch
+from torch.nn.functional import max_pool3d
 from torch.utils.dlpack import from_dlpack
 
 from bigcount.backend import Array, Backend
 from bigcount.blockwise.run import Reader
-from bigcount.counting.intensity import Intensity
+from bigcount.counting.intensity import SATURATED, Intensity
 from bigcount.counting.scale import Scale, read_resampled
 from bigcount.geometry import Box, Shape
 from bigcount.networks.generator import Generator
@@ -32,14 +33,32 @@ def predict(
     for whole in block.snap(tile).split(tile):
         with_halo, kept = whole.grow(generator.halo), whole.intersect(block)
         known = with_halo.intersect(seen)
-        if image[known.within(seen)].amax() > 0:
+        if (brightest := image[known.within(seen)].amax()) > 0:
             voxels = image.new_zeros(with_halo.shape)
             voxels[known.within(with_halo)] = image[known.within(seen)]
             levels = generator(voxels[None])[0].sigmoid_().mul_(255).round_()
+            if brightest > SATURATED:
+                levels[_glare(voxels, model.settings.diameter)[whole.within(with_halo)]] = 0
             if model.settings.ceiling <= 255:
                 levels[levels >= model.settings.ceiling] = 0
             distance[kept.within(block)] = levels[kept.within(whole)]
     return backend.xp.from_dlpack(distance)
+
+
+def _glare(voxels: torch.Tensor, diameter: float) -> torch.Tensor:
+    """Mark saturated areas that are too wide to be a nucleus, and the planes next to them.
+
+    Nothing can be seen there, and the generator would draw cores on the flat ground.
+    """
+
+    def dilate(mask: torch.Tensor, reaches: Shape) -> torch.Tensor:
+        for reach in torch.tensor(reaches).diag().tolist():
+            mask = max_pool3d(mask, [2 * along + 1 for along in reach], 1, reach)
+        return mask
+
+    reach = round(0.8 * diameter)
+    wide = 1 - dilate((voxels <= SATURATED).float()[None], (0, reach, reach))
+    return dilate(wide, (2, reach, reach))[0] > 0
 
 
 @functools.lru_cache(maxsize=2)
