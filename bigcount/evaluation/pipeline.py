@@ -35,7 +35,8 @@ def evaluate(
         ``"overlap"`` matches one that covers half of the true label.
     diameter
         The width of a typical nucleus, one number or (z, y, x): in µm where the spacing is known, and in voxels
-        where it is not. By default it is the one that the count used, or else is measured from the labels.
+        where it is not. By default it is the one that the count used, or else is measured from the labels, as it
+        always is for ``"overlap"``.
     spacing
         The voxel size in µm, (z, y, x). By default it comes from the results or the labels.
     marker_channels
@@ -75,7 +76,7 @@ def _compare(found: Nuclei, truth: Nuclei, rule: str, diameter: Lengths | None, 
         raise BigcountError(f"{truth.name} has only points, which nothing overlaps; give labels, or use --rule centre.")
     ours, theirs = found.points.voxels(spacing_um), truth.points.voxels(spacing_um)
     needs_diameter = len(ours) and len(theirs) and not (rule == "overlap" and found.labels)
-    voxels = _choose_diameter(found, truth, diameter, spacing_um) if needs_diameter else None
+    voxels = _choose_diameter(found, truth, rule, diameter, spacing_um) if needs_diameter else None
     width = np.array(voxels or (1.0, 1.0, 1.0))
     for nuclei, points, shape in ((found, ours, truth.shape), (truth, theirs, found.shape)):
         if shape and not nuclei.shape:
@@ -89,7 +90,9 @@ def _compare(found: Nuclei, truth: Nuclei, rule: str, diameter: Lengths | None, 
     return Pair(found.name, truth.name, voxels, score)
 
 
-def _choose_diameter(found: Nuclei, truth: Nuclei, given: Lengths | None, spacing_um: Lengths | None) -> Lengths:
+def _choose_diameter(
+    found: Nuclei, truth: Nuclei, rule: str, given: Lengths | None, spacing_um: Lengths | None
+) -> Lengths:
     """Return the diameter in voxels, and show where it came from."""
     labels = truth.labels or found.labels
     if given:
@@ -98,7 +101,8 @@ def _choose_diameter(found: Nuclei, truth: Nuclei, given: Lengths | None, spacin
                 "The labels give only part of their voxel size, or no unit; pass --spacing Z,Y,X in µm."
             )
         voxels, origin = as_lengths(np.divide(given, spacing_um or 1)), "given in µm" if spacing_um else "given"
-    elif counted := found.diameter_voxels or truth.diameter_voxels:
+    # A count survives a diameter that is a quarter too small, but a ball of that size covers half of nothing.
+    elif rule == "centre" and (counted := found.diameter_voxels or truth.diameter_voxels):
         voxels, origin = counted, "as counted"
     elif labels:
         voxels, origin = as_lengths(np.median(labels.extents[labels.whole], axis=0)), "measured from the labels"
