@@ -40,6 +40,10 @@ class Blobs:
         weights = np.minimum(self.contrasts, np.sort(self.contrasts)[-1 - few])
         return weighted_quantile(values, share, weights)
 
+    def place_at(self, share: float) -> Floats:
+        """Return where the blob at a quantile of contrast lies."""
+        return np.asarray(self.places[self.contrasts == self.typical(self.contrasts, share)][0])
+
 
 NO_BLOBS = Blobs(np.empty(0), np.empty(0), np.empty(0), np.empty((0, 3)))
 

@@ -18,9 +18,9 @@ from bigcount.backend import get_backend
 from bigcount.blockwise.run import Reader, map_pieces
 from bigcount.counting.components import find_cores
 from bigcount.counting.predict import predict
-from bigcount.counting.readings import blobs_in, estimate_intensity, examine
+from bigcount.counting.readings import blobs_in, intensity_of
 from bigcount.counting.scale import Scale
-from bigcount.counting.survey import survey
+from bigcount.counting.survey import USUAL_DIAMETER, survey
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, Lengths, Shape, as_lengths, as_shape
 from bigcount.io.volume import Volume
@@ -51,11 +51,10 @@ class _Probe:
 
 def estimate_diameter(client: Client, volume: Volume, model: Model, advance: Callable[[int], object]) -> Lengths:
     """Return a typical nucleus's extent in voxels. Nuclei are taken to be as wide in y as in x."""
-    blobs = blobs_in(survey(client, volume, (8, 12, 12), lambda _: None))
+    blobs = blobs_in(survey(client, volume, USUAL_DIAMETER, lambda _: None))
     if not blobs:
         raise BigcountError(f"{volume.name} is too empty to estimate the size of its nuclei from; pass --diameter.")
-    middling = (blobs.typical(blobs.contrasts, share) for share in _PLACES)
-    places = [as_shape(blobs.places[blobs.contrasts == contrast][0]) for contrast in middling]
+    places = [as_shape(blobs.place_at(share)) for share in _PLACES]
     sharpness: dict[Guess, float] = {}
     probes: dict[Guess, list[_Probe]] = {}
 
@@ -144,8 +143,7 @@ def _around(place: Shape, guess: Guess, shape: Shape) -> Box:
 def _probe(model: Model, piece: tuple[Guess, Box], read: Reader) -> _Probe | None:
     guess, box = piece
     voxels, diameter = read(box), _lengths(guess)
-    window = examine(voxels, diameter)
-    intensity = estimate_intensity([window] if window else [])
+    intensity = intensity_of(voxels, diameter)
     if not intensity:
         return None
     backend = get_backend("cpu")  # on every device, so that all of them arrive at one estimate

@@ -32,7 +32,7 @@ def measure_levels(client: Client, volume: Volume, diameter: Lengths, windows: l
     if not blobs:
         return None
     # A nucleus on the corner of a window looks like a ramp, and it may be the only one.
-    places = [blobs.places[blobs.contrasts == blobs.typical(blobs.contrasts, share)][0] for share in _SECOND_LOOKS]
+    places = [blobs.place_at(share) for share in _SECOND_LOOKS]
     blobs = Blobs.join([blobs, blobs_in(examine_around(client, volume, diameter, places))])
     raised = blobs.heights - blobs.floors > blobs.contrasts / 2
     blobs = Blobs(*(getattr(blobs, field.name)[raised] for field in fields(blobs)))

@@ -16,14 +16,13 @@ from bigcount.counting.levels import measure_levels
 from bigcount.counting.otsu import default_threshold
 from bigcount.counting.plan import Plan
 from bigcount.counting.scale import Scale, is_usable
-from bigcount.counting.survey import sample_windows
+from bigcount.counting.survey import USUAL_DIAMETER, sample_windows
 from bigcount.geometry import Box, Lengths, Shape
 from bigcount.io.volume import Volume
 
 _LEAST_VOXELS = 10
 _INSIDE, _ON_FACE = 1, 2
 _TILE, _USUAL_BLOCK = (16, 16, 16), (128, 256, 256)  # any voxel may be foreground, at some 70 bytes each
-_USUAL_DIAMETER = (8, 12, 12)  # voxels; a survey at this size also meets far smaller and larger nuclei
 _OTSU_WINDOWS = 128  # of the smallest size, 32³ voxels
 logger = logging.getLogger("bigcount")
 
@@ -34,7 +33,7 @@ def plan_objects(
     """The diameter only tells the search for a default threshold what to look for."""
     intensity = None
     if threshold is None:
-        size = diameter_voxels or _USUAL_DIAMETER
+        size = diameter_voxels or USUAL_DIAMETER
         windows, intensity = sample_intensity(client, volume, size, progress=progress)
         if levels := measure_levels(client, volume, size, windows):
             sample = sample_windows(client, volume, (1, 1, 1), _OTSU_WINDOWS, _usable_values)

@@ -80,6 +80,12 @@ def estimate_intensity(windows: list[Window]) -> Intensity | None:
     return Intensity(background, background + height)
 
 
+def intensity_of(voxels: NDArray[Any], diameter: Lengths) -> Intensity | None:
+    """Return the scale of an array that is small enough to be one window."""
+    window = examine(voxels, diameter)
+    return estimate_intensity([window] if window else [])
+
+
 def _readings(windows: list[Window]) -> list[Reading]:
     wide = sum(window.in_wide_areas for window in windows)
     zeros_are_missing = wide > 0.1 * sum(window.without_zeros.voxels for window in windows)

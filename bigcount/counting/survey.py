@@ -20,6 +20,7 @@ from bigcount.counting.readings import Window, blobs_in, examine
 from bigcount.geometry import Box, Lengths, Shape, as_shape
 from bigcount.io.volume import Volume
 
+USUAL_DIAMETER = (8, 12, 12)  # voxels; a survey at this size also meets far smaller and larger nuclei
 _FIRST_ROUND, _LARGEST_ROUND = 32, 4096  # windows
 _ENOUGH_BLOBS = 200
 _ENOUGH_WINDOWS = 1024  # for a sample that has met any blob at all

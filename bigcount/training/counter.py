@@ -12,7 +12,7 @@ from bigcount.io.atomic import require_new
 from bigcount.networks.weights import PAPER, Settings, save_model
 from bigcount.training.cubes import Cubes
 from bigcount.training.gan import CountingGan
-from bigcount.training.loop import Running, checkpoint_of, fit
+from bigcount.training.loop import Running, checkpoint_of, fit, sha256_of
 from bigcount.training.patches import Batches
 from bigcount.training.recipe import Recipe
 from bigcount.training.synth import make_pair, read_pairs
@@ -48,7 +48,7 @@ def train_counter(
     batches: Dataset[list[Tensor]]
     if pairs is not None:
         batches = Cubes(*read_pairs(Path(pairs)), settings.diameter, recipe)
-        described["pairs_sha256"] = batches.sha256()
+        described["pairs_sha256"] = sha256_of(batches.cubes)
     elif raw:
         rng, shape = np.random.default_rng(recipe.seed), (2 * recipe.side,) * 3
         made = (make_pair(rng, get_backend(chosen), shape, settings.diameter)[0] for _ in range(_PAPER_VOLUMES))

@@ -1,6 +1,5 @@
 """Training on a fixed set of synthetic pairs, cut into cubes, as the paper does."""
 
-import hashlib
 import math
 from collections.abc import Iterable, Iterator
 
@@ -10,7 +9,7 @@ from scipy import ndimage
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from bigcount.counting.readings import estimate_intensity, examine
+from bigcount.counting.readings import intensity_of
 from bigcount.counting.scale import Scale, regrid
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, as_shape
@@ -29,12 +28,6 @@ class Cubes(Dataset[list[Tensor]]):
                 "No nuclei stand out in these pairs; look at the SpCycleGAN's samples, and train it longer."
             )
 
-    def sha256(self) -> str:
-        digest = hashlib.sha256()
-        for cube in self.cubes:
-            digest.update(cube.numpy().tobytes())
-        return digest.hexdigest()
-
     def __getitem__(self, index: int) -> list[Tensor]:
         chosen = []
         for position in range(index * self.recipe.batch, (index + 1) * self.recipe.batch):
@@ -50,8 +43,7 @@ def _cut(pair: Pair, diameter: float, model_diameter: float, recipe: Recipe) -> 
     if min(shape) < recipe.side:
         least = math.ceil(recipe.side * diameter / model_diameter)
         raise BigcountError(f"The pairs are smaller than a patch; synthesise volumes with sides of {least} or more.")
-    window = examine(pair.image, (diameter,) * 3)
-    if not (intensity := estimate_intensity([window] if window else [])):
+    if not (intensity := intensity_of(pair.image, (diameter,) * 3)):
         return
     if recipe.content == "squared":
         tops = pair.distance.max()

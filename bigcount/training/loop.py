@@ -1,11 +1,12 @@
 """The training loop that both GANs share: a budget of steps or of time, checkpoints, and resuming."""
 
+import hashlib
 import logging
 import math
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,14 @@ def checkpoint_of(out: Path) -> Path:
     return out.with_name(f"{out.name}.checkpoint")
 
 
+def sha256_of(tensors: Iterable[Tensor]) -> str:
+    """Identify a run's data, so that it resumes on no other."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.numpy().tobytes())
+    return digest.hexdigest()
+
+
 def fit(
     trainer: Trainer,
     batches: Dataset[list[Tensor]],
@@ -77,7 +86,7 @@ def fit(
     seconds: float | None = None,
     running: Running,
     report: Callable[[History], object] = lambda _: None,
-) -> History:
+) -> None:
     """Train until ``steps`` or ``seconds`` are used up, going on from ``checkpoint`` if it is of the same ``run``.
 
     ``report`` is called at each checkpoint. The last checkpoint stays, for the caller to remove.
@@ -115,4 +124,3 @@ def fit(
                 report(history)
             if progress == 1:
                 break
-    return history

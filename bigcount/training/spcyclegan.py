@@ -1,7 +1,6 @@
 """Train a SpCycleGAN on unpaired subvolumes of a real volume."""
 
 import functools
-import hashlib
 import logging
 from dataclasses import asdict
 from pathlib import Path
@@ -15,8 +14,7 @@ from bigcount.io.sources import open_volume
 from bigcount.networks.spcyclegan import SIZES, Size
 from bigcount.networks.weights import load_model
 from bigcount.training.cycle import CycleGan, Unpaired
-from bigcount.training.loop import Running, checkpoint_of, fit
-from bigcount.training.painter import Painter
+from bigcount.training.loop import Running, checkpoint_of, fit, sha256_of
 from bigcount.training.recipe import CycleRecipe
 from bigcount.training.sheets import report_paths, write_report
 from bigcount.training.subvolumes import Sample, pick_subvolumes
@@ -71,13 +69,11 @@ def require_room(out: Path) -> None:
 
 def describe(sample: Sample, size: Size, recipe: CycleRecipe) -> dict[str, Any]:
     """Return what two runs must share to be the same."""
-    digest = hashlib.sha256(b"".join(part.slices.numpy().tobytes() for part in sample.subvolumes))
-    return asdict(recipe) | {"size": asdict(size), "subvolumes_sha256": digest.hexdigest()}
+    digest = sha256_of(part.slices for part in sample.subvolumes)
+    return asdict(recipe) | {"size": asdict(size), "subvolumes_sha256": digest}
 
 
-def learn_painter(
-    sample: Sample, out: Path, size: Size, recipe: CycleRecipe, device: Device, running: Running
-) -> Painter:
+def learn_painter(sample: Sample, out: Path, size: Size, recipe: CycleRecipe, device: Device, running: Running) -> None:
     batches = Unpaired(sample, size, recipe.seed)
     gan = CycleGan(size, sample.specimen, batches.crop, recipe, device)
     run = describe(sample, size, recipe)
@@ -94,4 +90,3 @@ def learn_painter(
     )
     gan.painter.save(out, run)
     checkpoint_of(out).unlink()
-    return gan.painter

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -128,7 +127,7 @@ def _busiest(places: NDArray[np.float64], cell: Shape, shape: Shape) -> list[Box
 def _read(model: Model, scale: Scale, intensity: Intensity, box: Box, read: Reader) -> Subvolume:
     backend = get_backend("cpu")
     image = intensity.apply(torch.from_numpy(read_resampled(backend, read, scale, box)))
-    tile = as_shape(math.ceil(side / model.generator.stride) * model.generator.stride for side in box.shape)
+    tile = Box.of(box.shape).snap((model.generator.stride,) * 3).shape
     distance = predict(backend, read, box, model=model, scale=scale, intensity=intensity, tile=tile)
     return Subvolume(image[:, None], nuclei_in(distance, model.settings))
 
