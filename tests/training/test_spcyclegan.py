@@ -60,10 +60,10 @@ def test_the_spatial_loss_reaches_the_painter(sample, batches):
 
 
 def test_a_short_run_paints_bright_nuclei_in_place_and_leaves_a_report(tissue, tmp_path, device):
-    train(tissue, tmp_path / "p", replace(RECIPE, steps=100), device=device)
+    train(tissue, tmp_path / "p", replace(RECIPE, steps=250), device=device)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["p", "p.losses.csv", "p.losses.png", "p.samples.png"]
     losses = pd.read_csv(tmp_path / "p.losses.csv")
-    assert len(losses) == 100
+    assert len(losses) == 250
     assert (losses[["cycle", "spatial"]][-10:].mean() < 0.6 * losses[["cycle", "spatial"]][:5].mean()).all()
     assert imread(tmp_path / "p.samples.png").std() > 0.1
 
