@@ -1,14 +1,27 @@
-"""Run one task for each piece of a volume, a few at a time."""
+"""Run one task for each piece of a volume, a few at a time, on workers that may come and go."""
 
+import asyncio
+import concurrent.futures
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+import logging
+import operator
+import pickle
+import pkgutil
+import queue
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import cloudpickle
 import numpy as np
-import torch
-from distributed import Client, Future, KilledWorker, as_completed
+from dask.task_spec import Task
+from distributed import Client, Future, KilledWorker
 from numpy.typing import NDArray
 
+from bigcount.blockwise import task
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box
 from bigcount.io.volume import StoredVoxels, Volume
@@ -17,68 +30,187 @@ Reader = Callable[[Box], NDArray[Any]]
 Piece = TypeVar("Piece")
 Result = TypeVar("Result")
 
+WAIT_SECONDS = 30.0
+_POLL_SECONDS = 2.0
+_ATTEMPTS = 3  # for a task that was lost with its workers; within each, dask itself tries four of them
+_INLINE_BYTES = 2**14  # anything larger is sent once, and not with each task
+logger = logging.getLogger("bigcount")
 
-def count_slots(client: Client) -> int:
-    """Return how many tasks can run at once."""
-    return max(int(sum(client.nthreads().values())), 1)
+
+@dataclass(frozen=True)
+class Worker:
+    address: str
+    threads: int
+    memory_limit: int | None  #: in bytes, as dask was told
 
 
-def map_pieces(
-    client: Client,
-    volume: Volume,
+class Runner:
+    """A dask client, and what has been sent to its workers."""
+
+    def __init__(self, client: Client, wait: float = WAIT_SECONDS) -> None:
+        self.client: Any = client
+        self._wait = wait
+        self._workers: list[Worker] = []
+        self._seen_at = -_POLL_SECONDS
+        # A task, unlike scattered data, can be run again when the workers that held its result have died.
+        self._upload = functools.lru_cache(4)(lambda data: client.submit(bytes, data, key=(_new_name(), 0)))
+
+    @property
+    def workers(self) -> list[Worker]:
+        """Those that take tasks. If there is none, wait for one, but not forever."""
+        if time.monotonic() - self._seen_at > _POLL_SECONDS:
+            self._workers = self._list_workers() or self._await_workers()
+            self._seen_at = time.monotonic()
+        return self._workers
+
+    @property
+    def slots(self) -> int:
+        """How many tasks can run at once."""
+        return sum(worker.threads for worker in self.workers)
+
+    def map(
+        self, volume: Volume, work: Callable[[Piece, Reader], Result], pieces: Iterable[tuple[Piece, list[Box]]]
+    ) -> Iterator[tuple[Piece, Result]]:
+        """Yield each piece with ``work(piece, read)``, in the order in which they finish.
+
+        A piece comes with the boxes that its task reads. Only a few tasks exist at a time, so memory does not
+        grow with the volume.
+        """
+        stored = volume.voxels if isinstance(volume.voxels, StoredVoxels) else None
+        ship = None if stored else lambda piece: self._ship(volume, piece[1])
+        done = self._run(functools.partial(_read_for, work, stored), pieces, ship)
+        return ((piece, result) for (piece, _), result in done)
+
+    def on_each(self, function: Callable[[Worker], Result]) -> dict[Worker, Result]:
+        return dict(self._run(function, self.workers, None))
+
+    def close(self) -> None:
+        self._upload.cache_clear()
+
+    def _run(
+        self, function: Callable[..., Result], pieces: Iterable[Piece], ship: Callable[[Piece], list[Any]] | None
+    ) -> Iterator[tuple[Piece, Result]]:
+        buffers: list[pickle.PickleBuffer] = []
+        pickled = [cloudpickle.dumps(function, 5, buffers.append), *map(bytes, buffers)]
+        shared = [data if len(data) < _INLINE_BYTES else self._upload(data) for data in pickled]
+        entry = Task(None, pkgutil.resolve_name, f"{task.__name__}:{task.run.__name__}")
+        keys = zip(itertools.repeat(_new_name()), itertools.count())
+        # Left to itself, the scheduler would queue all the first tasks on the worker that has the weights.
+        places = [w.address for turn in range(2 * self.slots) for w in self.workers if turn < 2 * w.threads][::-1]
+        pending = iter(pieces)
+        running: dict[concurrent.futures.Future[Result], tuple[Piece, int, list[Future[Any]]]] = {}
+        finished: queue.SimpleQueue[concurrent.futures.Future[Result]] = queue.SimpleQueue()
+
+        def submit(piece: Piece, attempt: int) -> None:
+            parts = ship(piece) if ship else []
+            place = {"workers": places.pop(), "allow_other_workers": True} if places else {}
+            arguments = (entry, task.release(), shared, cloudpickle.dumps(piece), *parts)
+            future = self.client.submit(operator.call, *arguments, key=next(keys), **place)
+            fetch = asyncio.run_coroutine_threadsafe(_fetch(future), self.client.loop.asyncio_loop)
+            running[fetch] = piece, attempt, [future, *parts]
+            fetch.add_done_callback(finished.put)
+
+        try:
+            while True:
+                for piece in itertools.islice(pending, max(2 * self.slots - len(running), 0)):
+                    submit(piece, 1)
+                if not running:
+                    return
+                try:
+                    fetch = finished.get(timeout=_POLL_SECONDS)
+                except queue.Empty:
+                    continue
+                piece, attempt, _ = running.pop(fetch)
+                try:
+                    result = fetch.result()
+                except (KilledWorker, concurrent.futures.CancelledError) as error:
+                    self._require_scheduler()
+                    if attempt == _ATTEMPTS:
+                        raise _lost(error) from error
+                    submit(piece, attempt + 1)
+                else:
+                    yield piece, result
+        except MemoryError as error:
+            raise BigcountError("A worker ran out of memory; pass fewer --workers or a smaller --block.") from error
+        except ImportError as error:
+            raise BigcountError(
+                f"A worker cannot import {error.name or error}; install the same bigcount, with the same extras, "
+                "on every worker."
+            ) from error
+        finally:
+            for fetch, (_, _, futures) in running.items():
+                fetch.cancel()
+                for future in futures:
+                    future.release()
+
+    def _ship(self, volume: Volume, boxes: list[Box]) -> list[Future[Any]]:
+        """Send boxes of an array that workers cannot read for themselves."""
+        parts = [volume.voxels[box.slices] for box in boxes]
+        if not isinstance(parts[0], np.ndarray):
+            return list(self.client.compute(parts))
+        for _ in range(_ATTEMPTS):
+            try:
+                return list(self.client.scatter(parts, hash=False, timeout=_POLL_SECONDS))
+            except OSError as error:  # the worker died as the data arrived
+                self._seen_at, cause = -_POLL_SECONDS, error
+                self.workers  # noqa: B018
+        raise _lost(cause) from cause
+
+    def _list_workers(self) -> list[Worker]:
+        self._require_scheduler()
+        # dask pauses a worker that is short of memory. Once it is idle too, nothing will free any.
+        return [
+            Worker(address, about["nthreads"], about["memory_limit"])
+            for address, about in self.client.scheduler_info(n_workers=-1)["workers"].items()
+            if about["status"] == "running" or about["metrics"].get("task_counts", {}).get("executing")
+        ]
+
+    def _await_workers(self) -> list[Worker]:
+        logger.info("Waiting up to %g s for a worker", self._wait)
+        deadline = time.monotonic() + self._wait
+        demand = self.client.submit(int, pure=False)  # an adaptive cluster starts no worker without a task
+        while not (workers := self._list_workers()):
+            if time.monotonic() > deadline:
+                raise BigcountError(
+                    f"The scheduler at {self.client.scheduler.address} has had no workers that take tasks for "
+                    f"{self._wait:g} s; start some, or pass a longer --wait, and run the same command again."
+                )
+            time.sleep(0.2)
+        demand.release()
+        return workers
+
+    def _require_scheduler(self) -> None:
+        if self.client.status != "running":
+            raise BigcountError("The connection to the scheduler was lost; start it, and run the same command again.")
+
+
+def _new_name() -> str:
+    return f"bigcount-{uuid.uuid4().hex}"
+
+
+async def _fetch(future: Future[Result]) -> Result:
+    result: Result = await future
+    return result
+
+
+def _lost(cause: BaseException) -> BigcountError:
+    if isinstance(cause, KilledWorker):
+        return BigcountError("Workers keep dying on one block; give them more memory, or pass a smaller --block.")
+    return BigcountError("The cluster keeps dropping a task or its data; check its logs, and run the count again.")
+
+
+def _read_for(
     work: Callable[[Piece, Reader], Result],
-    pieces: Iterable[tuple[Piece, list[Box]]],
-) -> Iterator[tuple[Piece, Result]]:
-    """Yield each piece with ``work(piece, read)``, in the order in which they finish.
-
-    A piece comes with the boxes that its task reads. ``work`` travels to each worker once. Only a few
-    tasks exist at a time, so memory does not grow with the volume.
-    """
-    shared = client.submit(_first, _Opaque(work), pure=False)
-    pending = iter(pieces)
-    running: dict[Future[Any], Piece] = {}
-    finished = as_completed(loop=client.loop)
-    try:
-        while True:
-            for piece, boxes in itertools.islice(pending, max(2 * count_slots(client) - len(running), 0)):
-                parts = _ship(client, volume, boxes)
-                future = client.submit(_run, shared, _Opaque(piece), parts, pure=False)
-                running[future] = piece
-                finished.add(future)
-            if not running:
-                return
-            future = next(finished)
-            yield running.pop(future), future.result()
-    except (KilledWorker, MemoryError, torch.OutOfMemoryError) as error:
-        raise BigcountError("A worker died or ran out of memory; pass fewer --workers or a smaller --block.") from error
-    finally:
-        client.cancel([shared, *running])
-
-
-class _Opaque:
-    """Keeps dask from searching a value for tasks."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
-def _first(opaque: _Opaque) -> Any:
-    return opaque.value
-
-
-def _ship(client: Client, volume: Volume, boxes: list[Box]) -> list[tuple[_Opaque, Any]]:
-    """Return what a task needs to read ``boxes``: pairs of a box and the voxels, or a future of them, in it."""
-    if isinstance(volume.voxels, StoredVoxels):
-        return [(_Opaque(Box.of(volume.shape)), volume.voxels)]
-    parts = [volume.voxels[box.slices] for box in boxes]
-    futures = client.scatter(parts, hash=False) if isinstance(parts[0], np.ndarray) else client.compute(parts)
-    return list(zip(map(_Opaque, boxes), futures, strict=True))
-
-
-def _run(work: Callable[[Any, Reader], Result], piece: _Opaque, parts: list[tuple[_Opaque, Any]]) -> Result:
+    stored: StoredVoxels | None,
+    piece: tuple[Piece, Sequence[Box]],
+    *parts: NDArray[Any],
+) -> Result:
     def read(box: Box) -> NDArray[Any]:
-        held, voxels = next((held.value, voxels) for held, voxels in parts if held.value.intersect(box) == box)
-        part = np.asarray(voxels[box.within(held)])
-        return part.astype(part.dtype.newbyteorder("="), copy=False)
+        if stored:
+            voxels = stored[box.slices]
+        else:
+            held, part = next(pair for pair in zip(piece[1], parts, strict=True) if pair[0].intersect(box) == box)
+            voxels = np.asarray(part[box.within(held)])
+        return voxels.astype(voxels.dtype.newbyteorder("="), copy=False)
 
-    return work(piece.value, read)
+    return work(piece[0], read)

@@ -4,9 +4,9 @@ import logging
 from dataclasses import dataclass, field
 
 import numpy as np
-from distributed import Client
 from tqdm import tqdm
 
+from bigcount.blockwise.run import Runner
 from bigcount.counting.diameter import estimate_diameter
 from bigcount.counting.intensity import Intensity
 from bigcount.counting.plan import check_diameter
@@ -28,7 +28,7 @@ class Calibration:
 
 
 def calibrate(
-    client: Client,
+    runner: Runner,
     volume: Volume,
     model: Model,
     spacing_um: Lengths | None,
@@ -40,24 +40,24 @@ def calibrate(
     estimated = diameter is None
     if diameter is None:
         with tqdm(desc="Estimating the diameter", unit=" sizes", leave=False, disable=not progress) as bar:
-            voxels = estimate_diameter(client, volume, model, bar.update)
+            voxels = estimate_diameter(runner, volume, model, bar.update)
         # Three digits, so that passing what is shown as --diameter repeats the run.
         diameter = [float(f"{length:.3g}") for length in np.multiply(voxels, spacing_um or 1)]
     lengths, voxels = check_diameter(volume, spacing_um, diameter)
     in_um = f"{show(lengths)} µm, or " if spacing_um else ""
     logger.info("Diameter  %s%s voxels%s", in_um, show(voxels), " (estimated)" * estimated)
 
-    windows, intensity = sample_intensity(client, volume, voxels, progress=progress)
+    windows, intensity = sample_intensity(runner, volume, voxels, progress=progress)
     if not intensity:
         logger.warning("Nothing of this size stands out from the noise; check --diameter and --channel.")
     return Calibration(lengths, voxels, windows, intensity)
 
 
 def sample_intensity(
-    client: Client, volume: Volume, diameter_voxels: Lengths, *, progress: bool
+    runner: Runner, volume: Volume, diameter_voxels: Lengths, *, progress: bool
 ) -> tuple[list[Window], Intensity | None]:
     with tqdm(desc="Sampling intensities", unit=" windows", leave=False, disable=not progress) as bar:
-        windows = survey(client, volume, diameter_voxels, bar.update)
+        windows = survey(runner, volume, diameter_voxels, bar.update)
     if intensity := estimate_intensity(windows):
         logger.info("Levels    background %.5g, nucleus %.5g", intensity.background, intensity.nucleus)
     return windows, intensity

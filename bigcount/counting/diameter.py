@@ -11,11 +11,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from distributed import Client
 from numpy.typing import NDArray
 
 from bigcount.backend import get_backend
-from bigcount.blockwise.run import Reader, map_pieces
+from bigcount.blockwise.run import Reader, Runner
 from bigcount.counting.components import find_cores
 from bigcount.counting.predict import predict
 from bigcount.counting.readings import blobs_in, intensity_of
@@ -49,9 +48,9 @@ class _Probe:
     profiles: tuple[NDArray[np.float64], ...]  #: (peaks, n) for z, y and x: the image along a line through each
 
 
-def estimate_diameter(client: Client, volume: Volume, model: Model, advance: Callable[[int], object]) -> Lengths:
+def estimate_diameter(runner: Runner, volume: Volume, model: Model, advance: Callable[[int], object]) -> Lengths:
     """Return a typical nucleus's extent in voxels. Nuclei are taken to be as wide in y as in x."""
-    blobs = blobs_in(survey(client, volume, USUAL_DIAMETER, lambda _: None))
+    blobs = blobs_in(survey(runner, volume, USUAL_DIAMETER, lambda _: None))
     if not blobs:
         raise BigcountError(f"{volume.name} is too empty to estimate the size of its nuclei from; pass --diameter.")
     places = [as_shape(blobs.place_at(share)) for share in _PLACES]
@@ -60,7 +59,7 @@ def estimate_diameter(client: Client, volume: Volume, model: Model, advance: Cal
 
     def judge(guesses: list[Guess]) -> float:
         new = [guess for guess in guesses if guess not in sharpness and _fits(guess, volume.shape)]
-        probes.update(_run_probes(client, volume, model, places, new))
+        probes.update(_run_probes(runner, volume, model, places, new))
         sharpness.update({guess: _sharpness(probes[guess]) for guess in new})
         advance(len(new))
         return max((sharpness.get(guess, 0) for guess in guesses), default=0)
@@ -127,10 +126,10 @@ def _widths(probes: list[_Probe]) -> NDArray[np.float64]:
 
 
 def _run_probes(
-    client: Client, volume: Volume, model: Model, places: list[Shape], guesses: list[Guess]
+    runner: Runner, volume: Volume, model: Model, places: list[Shape], guesses: list[Guess]
 ) -> dict[Guess, list[_Probe]]:
     pieces = {(guess, _around(place, guess, volume.shape)) for guess in guesses for place in places}
-    done = dict(map_pieces(client, volume, functools.partial(_probe, model), ((p, [p[1]]) for p in pieces)))
+    done = dict(runner.map(volume, functools.partial(_probe, model), ((p, [p[1]]) for p in pieces)))
     return {guess: [probe for p in sorted(done) if p[0] == guess and (probe := done[p])] for guess in guesses}
 
 

@@ -7,8 +7,8 @@ margin. A model rejects those later. A threshold cannot, so the baselines need a
 from dataclasses import dataclass, fields
 
 import numpy as np
-from distributed import Client
 
+from bigcount.blockwise.run import Runner
 from bigcount.counting.blobs import Blobs
 from bigcount.counting.readings import Window, blobs_in, noise_in
 from bigcount.counting.survey import examine_around
@@ -26,14 +26,14 @@ class Levels:
     height: float  #: at its top
 
 
-def measure_levels(client: Client, volume: Volume, diameter: Lengths, windows: list[Window]) -> Levels | None:
+def measure_levels(runner: Runner, volume: Volume, diameter: Lengths, windows: list[Window]) -> Levels | None:
     """Return the levels that the survey's ``windows`` show, or None if they hold no clear nuclei."""
     blobs = blobs_in(windows)
     if not blobs:
         return None
     # A nucleus on the corner of a window looks like a ramp, and it may be the only one.
     places = [blobs.place_at(share) for share in _SECOND_LOOKS]
-    blobs = Blobs.join([blobs, blobs_in(examine_around(client, volume, diameter, places))])
+    blobs = Blobs.join([blobs, blobs_in(examine_around(runner, volume, diameter, places))])
     raised = blobs.heights - blobs.floors > blobs.contrasts / 2
     blobs = Blobs(*(getattr(blobs, field.name)[raised] for field in fields(blobs)))
     if not blobs or blobs.typical(blobs.contrasts) <= _CLEAR * noise_in(windows):

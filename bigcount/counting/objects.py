@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from distributed import Client
 from numpy.typing import NDArray
 
 from bigcount.backend import Backend
-from bigcount.blockwise.run import Reader
+from bigcount.blockwise.run import Reader, Runner
 from bigcount.counting.calibrate import sample_intensity
 from bigcount.counting.components import BlockCores, Cores, drop_specks, find_cores
 from bigcount.counting.levels import measure_levels
@@ -28,15 +27,15 @@ logger = logging.getLogger("bigcount")
 
 
 def plan_objects(
-    client: Client, volume: Volume, threshold: float | None, diameter_voxels: Lengths | None, *, progress: bool
+    runner: Runner, volume: Volume, threshold: float | None, diameter_voxels: Lengths | None, *, progress: bool
 ) -> Plan:
     """The diameter only tells the search for a default threshold what to look for."""
     intensity = None
     if threshold is None:
         size = diameter_voxels or USUAL_DIAMETER
-        windows, intensity = sample_intensity(client, volume, size, progress=progress)
-        if levels := measure_levels(client, volume, size, windows):
-            sample = sample_windows(client, volume, (1, 1, 1), _OTSU_WINDOWS, _usable_values)
+        windows, intensity = sample_intensity(runner, volume, size, progress=progress)
+        if levels := measure_levels(runner, volume, size, windows):
+            sample = sample_windows(runner, volume, (1, 1, 1), _OTSU_WINDOWS, _usable_values)
             threshold = default_threshold(sample, levels)
         else:
             logger.warning("Nothing stands out from the noise; check --channel, or pass --diameter or --threshold.")

@@ -1,6 +1,5 @@
 """The main job, from a source to a result."""
 
-import contextlib
 import functools
 import logging
 import math
@@ -16,8 +15,8 @@ from distributed import Client
 from tqdm import tqdm
 
 from bigcount.backend import Device, choose_device, get_backend
-from bigcount.blockwise.cluster import local_client
-from bigcount.blockwise.run import Reader, count_slots, map_pieces
+from bigcount.blockwise.cluster import Cluster
+from bigcount.blockwise.run import Reader, Runner
 from bigcount.blockwise.tiling import Tiling, plan_tiling
 from bigcount.counting.calibrate import Calibration, calibrate
 from bigcount.counting.components import NO_CORES, BlockCores, Cores
@@ -132,7 +131,7 @@ def count(
     chosen = client.submit(choose_device, device, pure=False).result() if client else choose_device(device)
     _announce(volume, spacing_um, chosen)
 
-    with contextlib.nullcontext(client) if client else local_client(chosen, workers) as runner:
+    with Cluster(device, workers, None, client).start() as runner:
         if method == "objects":
             calibration, plan = None, plan_objects(runner, volume, threshold, given_voxels, progress=progress)
         else:
@@ -142,9 +141,7 @@ def count(
             else:
                 plan = plan_gan(volume, calibration, weights, threshold)
         scale = plan.scale
-        tiling = plan_tiling(
-            scale.model_shape, plan.tile, scale.step, asked_block or plan.usual_block, count_slots(runner)
-        )
+        tiling = plan_tiling(scale.model_shape, plan.tile, scale.step, asked_block or plan.usual_block, runner.slots)
         cores = _map_cores(runner, volume, plan.finder, tiling, chosen, progress) if plan.finder else NO_CORES
 
     nuclei = tabulate(cores, scale, spacing_um, calibration.diameter_voxels if calibration else None)
@@ -157,10 +154,10 @@ def count(
     return Result(len(nuclei), nuclei, summary)
 
 
-def _map_cores(client: Client, volume: Volume, finder: Finder, tiling: Tiling, device: Device, progress: bool) -> Cores:
+def _map_cores(runner: Runner, volume: Volume, finder: Finder, tiling: Tiling, device: Device, progress: bool) -> Cores:
     work = functools.partial(_block_cores, finder, device)
     pieces = ((box, [finder.source(box)]) for box in tiling.blocks())
-    finished = map_pieces(client, volume, work, pieces)
+    finished = runner.map(volume, work, pieces)
     # Workers finish in bursts, so the time left comes from the mean rate and not from the latest.
     with tqdm(finished, "Counting", tiling.block_count, unit=" blocks", smoothing=0, disable=not progress) as bar:
         return finder.accept(merge_cores([cores for _, cores in bar], tiling.shape))

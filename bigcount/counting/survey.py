@@ -12,10 +12,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
-from distributed import Client
 from numpy.typing import NDArray
 
-from bigcount.blockwise.run import Reader, count_slots, map_pieces
+from bigcount.blockwise.run import Reader, Runner
 from bigcount.counting.readings import Window, blobs_in, examine
 from bigcount.geometry import Box, Lengths, Shape, as_shape
 from bigcount.io.volume import Volume
@@ -30,12 +29,12 @@ Seen = TypeVar("Seen")
 Look = Callable[[NDArray[Any], Box], Seen]  # takes a window's voxels and its place
 
 
-def survey(client: Client, volume: Volume, diameter: Lengths, advance: Callable[[int], object]) -> list[Window]:
+def survey(runner: Runner, volume: Volume, diameter: Lengths, advance: Callable[[int], object]) -> list[Window]:
     """Return the sample. It holds no blob only if nothing in the whole volume stands out from its noise."""
     sample: dict[Box, Window] = {}
     seen = 0
     for boxes in _rounds(volume.shape, diameter):
-        for windows in _visit(client, volume, boxes, functools.partial(_examine, diameter)):
+        for windows in _visit(runner, volume, boxes, functools.partial(_examine, diameter)):
             sample |= {box: window for box, window in windows.items() if window}
             advance(len(windows))
         seen += len(boxes)
@@ -47,21 +46,21 @@ def survey(client: Client, volume: Volume, diameter: Lengths, advance: Callable[
     return [sample[box] for box in sorted(sample)]
 
 
-def sample_windows(client: Client, volume: Volume, diameter: Lengths, count: int, look: Look[Seen]) -> list[Seen]:
+def sample_windows(runner: Runner, volume: Volume, diameter: Lengths, count: int, look: Look[Seen]) -> list[Seen]:
     """Return what ``look`` makes of the survey's first ``count`` windows."""
     boxes = list(itertools.islice(itertools.chain.from_iterable(_rounds(volume.shape, diameter)), count))
-    return _look_at(client, volume, boxes, look)
+    return _look_at(runner, volume, boxes, look)
 
 
-def examine_around(client: Client, volume: Volume, diameter: Lengths, places: list[NDArray[Any]]) -> list[Window]:
+def examine_around(runner: Runner, volume: Volume, diameter: Lengths, places: list[NDArray[Any]]) -> list[Window]:
     """Examine a window that is centred on each of ``places``."""
     reach = np.maximum(np.multiply(diameter, 2), 16)
     boxes = sorted({Box(as_shape(at - reach), as_shape(at + reach)).intersect(Box.of(volume.shape)) for at in places})
-    return [window for window in _look_at(client, volume, boxes, functools.partial(_examine, diameter)) if window]
+    return [window for window in _look_at(runner, volume, boxes, functools.partial(_examine, diameter)) if window]
 
 
-def _look_at(client: Client, volume: Volume, boxes: list[Box], look: Look[Seen]) -> list[Seen]:
-    seen = {box: value for windows in _visit(client, volume, boxes, look) for box, value in windows.items()}
+def _look_at(runner: Runner, volume: Volume, boxes: list[Box], look: Look[Seen]) -> list[Seen]:
+    seen = {box: value for windows in _visit(runner, volume, boxes, look) for box, value in windows.items()}
     return [seen[box] for box in boxes]
 
 
@@ -92,9 +91,9 @@ def _rounds(shape: Shape, diameter: Lengths) -> Iterator[list[Box]]:
 Reads = dict[Box, list[Box]]  # a box to read, and the windows in it
 
 
-def _visit(client: Client, volume: Volume, boxes: list[Box], look: Look[Seen]) -> Iterator[dict[Box, Seen]]:
-    tasks = _tasks(boxes, volume.chunks, count_slots(client))
-    return (windows for _, windows in map_pieces(client, volume, functools.partial(_look_at_all, look), tasks))
+def _visit(runner: Runner, volume: Volume, boxes: list[Box], look: Look[Seen]) -> Iterator[dict[Box, Seen]]:
+    tasks = _tasks(boxes, volume.chunks, runner.slots)
+    return (windows for _, windows in runner.map(volume, functools.partial(_look_at_all, look), tasks))
 
 
 def _tasks(boxes: list[Box], chunks: Shape, slots: int) -> Iterator[tuple[Reads, list[Box]]]:

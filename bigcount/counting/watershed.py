@@ -12,11 +12,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from distributed import Client
 from numpy.typing import NDArray
 
 from bigcount.backend import Array, Backend, get_backend
-from bigcount.blockwise.run import Reader
+from bigcount.blockwise.run import Reader, Runner
 from bigcount.blockwise.tiling import choose_tile
 from bigcount.counting.calibrate import Calibration
 from bigcount.counting.components import BlockCores, Cores, find_cores
@@ -42,16 +41,16 @@ _OTSU_WINDOWS = 32
 logger = logging.getLogger("bigcount")
 
 
-def plan_watershed(client: Client, volume: Volume, calibration: Calibration, threshold: float | None) -> Plan:
+def plan_watershed(runner: Runner, volume: Volume, calibration: Calibration, threshold: float | None) -> Plan:
     diameter, intensity = calibration.diameter_voxels, calibration.intensity
     scale = Scale.fit(volume.shape, diameter, _DIAMETER)
     finder = None
     if intensity:
-        levels = measure_levels(client, volume, diameter, calibration.windows)
+        levels = measure_levels(runner, volume, diameter, calibration.windows)
         ground = levels.ground if levels else intensity.background
         if threshold is None and levels:
             look = functools.partial(_filtered_values, diameter, ground)
-            threshold = default_threshold(sample_windows(client, volume, diameter, _OTSU_WINDOWS, look), levels)
+            threshold = default_threshold(sample_windows(runner, volume, diameter, _OTSU_WINDOWS, look), levels)
         if threshold is None:
             logger.warning(
                 "Nothing stands out clearly enough to choose a threshold; check --diameter, or pass --threshold."

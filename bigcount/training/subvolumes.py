@@ -12,8 +12,8 @@ from scipy.spatial import cKDTree
 from torch import Tensor
 
 from bigcount.backend import get_backend
-from bigcount.blockwise.cluster import local_client
-from bigcount.blockwise.run import Reader, map_pieces
+from bigcount.blockwise.cluster import Cluster
+from bigcount.blockwise.run import Reader
 from bigcount.counting.calibrate import calibrate
 from bigcount.counting.components import find_cores
 from bigcount.counting.intensity import Intensity
@@ -74,8 +74,8 @@ def pick_subvolumes(
     """Take the boxes, up to ``side`` model voxels wide, in which the survey met most nuclei."""
     spacing_um = choose_spacing(volume, spacing)
     too_empty = f"{volume.name} is too empty to learn from"
-    with local_client("cpu", None) as client:
-        found = calibrate(client, volume, model, spacing_um, diameter, progress=progress)
+    with Cluster("cpu").start() as runner:
+        found = calibrate(runner, volume, model, spacing_um, diameter, progress=progress)
         extent = np.divide(volume.shape, found.diameter_voxels)
         if (extent < _LEAST_EXTENT).any():
             raise BigcountError(
@@ -87,7 +87,7 @@ def pick_subvolumes(
         scale = Scale.fit(volume.shape, found.diameter_voxels, model.settings.diameter)
         boxes = _busiest(blobs_in(found.windows).places / scale.step, (_DEPTH, side, side), scale.model_shape)
         pieces = ((box, [scale.source(seen_from(box, model, scale))]) for box in boxes)
-        read = dict(map_pieces(client, volume, functools.partial(_read, model, scale, found.intensity), pieces))
+        read = dict(runner.map(volume, functools.partial(_read, model, scale, found.intensity), pieces))
 
     subvolumes = [read[box] for box in boxes if len(read[box].centres)]
     # Boxes overlap at the far faces, where a nucleus must not count twice.

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from bigcount import BigcountError
-from bigcount.blockwise.cluster import local_client
-from bigcount.blockwise.run import map_pieces
+from bigcount.blockwise.cluster import Cluster, local_client
 from bigcount.geometry import Box
 from bigcount.io.sources import open_volume
 
@@ -22,21 +21,21 @@ def test_each_piece_reads_its_own_voxels_and_few_are_under_way():
             begun.append(box)
             yield box, [box]
 
-    with local_client("cpu", 2) as client:
-        for done, (box, voxels) in enumerate(map_pieces(client, open_volume(IMAGE), lambda b, read: read(b), pieces())):
+    with Cluster("cpu", 2).start() as runner:
+        for done, (box, voxels) in enumerate(runner.map(open_volume(IMAGE), lambda b, read: read(b), pieces())):
             np.testing.assert_array_equal(voxels, IMAGE[box.slices])
             assert len(begun) - done <= 4
     assert done + 1 == len(begun) == 36
 
 
 def test_a_failed_piece_ends_the_run():
-    with local_client("cpu", 1) as client, pytest.raises(ZeroDivisionError):
-        list(map_pieces(client, open_volume(IMAGE), lambda n, _: 1 / n, [(n, [Box.of((1, 1, 1))]) for n in (1, 0, 2)]))
+    with Cluster("cpu", 1).start() as runner, pytest.raises(ZeroDivisionError):
+        list(runner.map(open_volume(IMAGE), lambda n, _: 1 / n, [(n, [Box.of((1, 1, 1))]) for n in (1, 0, 2)]))
 
 
 def test_running_out_of_memory_names_the_remedy():
-    with local_client("cpu", 1) as client, pytest.raises(BigcountError, match="smaller --block"):
-        list(map_pieces(client, open_volume(IMAGE), lambda n, _: np.empty(n), [(2**58, [Box.of((1, 1, 1))])]))
+    with Cluster("cpu", 1).start() as runner, pytest.raises(BigcountError, match="smaller --block"):
+        list(runner.map(open_volume(IMAGE), lambda n, _: np.empty(n), [(2**58, [Box.of((1, 1, 1))])]))
 
 
 def test_a_local_cluster_listens_on_loopback_only(device):

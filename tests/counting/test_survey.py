@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from phantoms import balls, scattered
 
-from bigcount.blockwise.cluster import local_client
+from bigcount.blockwise.cluster import Cluster
 from bigcount.counting.readings import estimate_intensity
 from bigcount.counting.survey import survey
 from bigcount.io.sources import open_volume
@@ -12,9 +12,9 @@ from bigcount.io.sources import open_volume
 def sample():
     def run(image):
         windows = []
-        return estimate_intensity(survey(client, open_volume(image), (10, 10, 10), windows.append)), sum(windows)
+        return estimate_intensity(survey(runner, open_volume(image), (10, 10, 10), windows.append)), sum(windows)
 
-    with local_client("cpu", 2) as client:
+    with Cluster("cpu", 2).start() as runner:
         yield run
 
 

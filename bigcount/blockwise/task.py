@@ -1,0 +1,40 @@
+"""What a worker runs. Tasks name this module by a string and carry bytes, so a scheduler needs no bigcount."""
+
+import functools
+import hashlib
+import pickle
+import platform
+import socket
+from pathlib import Path
+from typing import Any
+
+import bigcount
+from bigcount.errors import BigcountError
+
+
+def release() -> str:
+    """Name this copy of bigcount. Two commits can share a version, so the code itself is part of the name."""
+    return (
+        f"bigcount {bigcount.__version__} ({_code_digest()}) on Python {platform.python_version().rpartition('.')[0]}"
+    )
+
+
+@functools.cache
+def _code_digest() -> str:
+    files = sorted(Path(bigcount.__file__).parent.rglob("*.py"), key=Path.as_posix)
+    return hashlib.sha256("".join(file.read_text("utf-8") for file in files).encode()).hexdigest()[:8]
+
+
+def run(expected: str, function: list[bytes], argument: bytes, *parts: Any) -> Any:
+    """Call a pickled function. Each task checks the release, because workers may join at any time."""
+    if release() != expected:
+        raise BigcountError(
+            f"A worker on {socket.gethostname()} has {release()}, but this is {expected}; "
+            "install the same version everywhere, and restart the workers."
+        )
+    return _load(*function)(pickle.loads(argument), *parts)
+
+
+@functools.lru_cache(maxsize=2)
+def _load(pickled: bytes, *buffers: bytes) -> Any:
+    return pickle.loads(pickled, buffers=buffers)
