@@ -15,36 +15,39 @@ import tifffile
 from numpy.typing import NDArray
 
 from bigcount.errors import BigcountError
-from bigcount.io.volume import Image, unreadable
+from bigcount.io.image import Image, Level, StoredArray
+from bigcount.io.volume import unreadable
 
 
 @dataclass(frozen=True)
-class RawTiff:
+class RawTiff(StoredArray):
     """Voxels that lie uncompressed in one run. Each read maps the file anew, so no pages stay resident."""
 
     path: Path
     offset: int
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+
+    def files(self) -> list[Path]:
+        return [self.path]
 
     def __getitem__(self, index: tuple[int | slice, ...]) -> NDArray[Any]:
         return np.array(np.memmap(self.path, self.dtype, "r", self.offset, self.shape)[index])
 
 
 @dataclass(frozen=True)
-class PagedTiff:
+class PagedTiff(StoredArray):
     """Voxels in pages that need decoding. Each read opens its own files, so threads share nothing."""
 
-    files: list[str]
+    paths: list[str]
     pages: NDArray[np.int64]  #: (..., 2), along the leading axes: the index of a page's file, and its offset there
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+
+    def files(self) -> list[Path]:
+        return list(map(Path, self.paths))
 
     def __getitem__(self, index: tuple[int | slice, ...]) -> NDArray[Any]:
         leading = self.pages.ndim - 1
         pages, planes = self.pages[index[:leading]], []
         for file, wanted in itertools.groupby(pages.reshape(-1, 2).tolist(), key=lambda page: page[0]):
-            with tifffile.TiffFile(self.files[file]) as tiff:
+            with tifffile.TiffFile(self.paths[file]) as tiff:
                 for _, offset in wanted:
                     tiff.filehandle.seek(offset)
                     plane = tifffile.TiffPage(tiff, index=0).asarray(maxworkers=1)
@@ -74,13 +77,13 @@ def read_tiff(path: Path) -> Image:
         if len(stack) == 1 and first.dataoffset is not None and not first.is_multifile:
             if first.dataoffset + first.nbytes > tiff.filehandle.size:
                 raise unreadable(str(path), "planes are missing")
-            raw = RawTiff(path.absolute(), first.dataoffset, shape, dtype)
-            return Image(str(path), raw, axes, (1,) * len(shape), steps, channels)
+            raw = RawTiff(shape, dtype, (1,) * len(shape), path.resolve(), first.dataoffset)
+            return Image([Level(raw, steps)], axes, channels)
 
         files, pages = _locate_pages(path, stack)
         leading = next(i for i in range(len(shape)) if math.prod(shape[i:]) == first.keyframe.size)
-        paged = PagedTiff(files, pages.reshape(*shape[:leading], 2), shape, dtype)
-        return Image(str(path), paged, axes, (1,) * leading + shape[leading:], steps, channels)
+        paged = PagedTiff(shape, dtype, (1,) * leading + shape[leading:], files, pages.reshape(*shape[:leading], 2))
+        return Image([Level(paged, steps)], axes, channels)
 
 
 def _locate_pages(path: Path, stack: list[tifffile.TiffPageSeries]) -> tuple[list[str], NDArray[np.int64]]:

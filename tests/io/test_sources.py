@@ -107,12 +107,12 @@ def test_ome_tiff_gives_spacing_and_channels(tmp_path, compression):
 def test_ome_zarr_gives_spacing_and_channels(tmp_path, version):
     voxels = np.stack([0 * VOXELS, VOXELS])[None]
     write_ome_zarr(tmp_path, voxels, "tczyx", [1, 1, 2, 0.5, 0.25], version=version, channels=["GFP", "DAPI"])
-    for path, channel in ((tmp_path, "DAPI"), (tmp_path, 1), (tmp_path / "0", "1")):
+    for path, channel in ((tmp_path, None), (tmp_path, "DAPI"), (tmp_path, 1), (tmp_path / "0", "1")):
         volume = open_volume(path, channel)
         assert_reads(volume)
         assert volume.spacing_um == (2, 0.5, 0.25)
     with pytest.raises(BigcountError, match=r"--channel from 0 \(GFP\), 1 \(DAPI\)"):
-        open_volume(tmp_path)
+        open_volume(tmp_path, "RFP")
 
 
 def test_axes_in_another_order_are_put_right(tmp_path):
@@ -160,6 +160,7 @@ def test_what_is_no_volume_is_refused(source, cause):
 
 def test_a_store_that_is_gone_does_not_read_as_zeros(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("bigcount.io.volume.RETRY_PAUSES", (0,))
     volume = open_volume(zarr.create_array("a.zarr", data=VOXELS))
     monkeypatch.chdir(tmp_path.parent)
     assert_reads(volume)
@@ -230,4 +231,4 @@ def test_files_from_real_software(data, name, channel, shape, spacing):
 )
 def test_real_files_that_are_not_one_volume(data, name, cause):
     with pytest.raises(BigcountError, match=cause):
-        open_volume(data / "formats" / name)
+        open_volume(data / "formats" / name, 0)

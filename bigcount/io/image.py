@@ -1,0 +1,126 @@
+"""What every reader returns: a source's scenes, each an image of any number of axes that is read lazily."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bigcount.io.stamps import Entry, stat_files
+
+Index = tuple[int | slice, ...]  #: a position, or a slice with both ends and no step, on every axis
+Step = tuple[float, str | None] | None  #: a voxel's size along one axis, and its unit
+
+_MICROMETRES_IN = {
+    **dict.fromkeys(["å", "angstrom"], 1e-4),
+    **dict.fromkeys(["nm", "nanometer", "nanometre"], 1e-3),
+    **dict.fromkeys(["um", "µm", "μm", "\\u00b5m", "micron", "microns", "micrometer", "micrometre"], 1.0),
+    **dict.fromkeys(["mm", "millimeter", "millimetre"], 1e3),
+    **dict.fromkeys(["cm", "centimeter", "centimetre"], 1e4),
+    **dict.fromkeys(["m", "meter", "metre"], 1e6),
+}
+_AXIS_OF_NAME = {
+    **dict.fromkeys(["z", "plane", "planes", "slice", "slices", "depth"], "z"),
+    **dict.fromkeys(["y", "row", "rows", "height"], "y"),
+    **dict.fromkeys(["x", "col", "cols", "column", "columns", "width"], "x"),
+    **dict.fromkeys(["c", "ch", "channel", "channels"], "c"),
+    **dict.fromkeys(["t", "time", "timepoint", "frame", "frames"], "t"),
+}
+
+
+@dataclass(frozen=True)
+class StoredArray(ABC):
+    """An array in storage. It holds no handle and no credential, so it can be sent to any worker."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    chunks: tuple[int, ...]  #: what has to be decoded to read one voxel
+
+    @abstractmethod
+    def __getitem__(self, index: Index) -> NDArray[Any]:
+        """Read voxels. Any number of threads may do so at once."""
+
+    def files(self) -> Iterable[Path]:
+        """Return the files that hold the voxels."""
+        return ()
+
+    def narrow(self, index: Index) -> StoredArray:
+        """Return the same array, without whatever it knows only for reads outside ``index``."""
+        return self
+
+    def is_visible(self) -> bool:
+        return all(path.exists() for path in self.files())
+
+    def listing(self, index: Index) -> Iterable[Entry] | None:
+        """List the files or objects that hold ``index``, or return None where the storage cannot."""
+        return stat_files(map(str, self.files()))
+
+    def is_blank(self, index: Index) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Level:
+    """An image at one resolution."""
+
+    array: Any  #: a ``StoredArray``, or a NumPy or dask array
+    steps: tuple[Step, ...] = (None, None, None)  #: z, y, x
+
+
+@dataclass(frozen=True)
+class Image:
+    levels: Sequence[Level]  #: the full resolution comes first
+    axes: str  #: a letter each: z, y, x, c for channel, t for time, and anything else for unknown
+    channels: Sequence[str] = ()
+    level: int = 0  #: the one that the path names
+
+
+@dataclass(frozen=True)
+class Scene:
+    """One image of a source. It is opened on demand, since a plate has thousands and any may be damaged."""
+
+    open: Callable[[], Image]
+    name: str | None = None
+    well: str | None = None
+
+    @classmethod
+    def of(cls, image: Image, name: str | None = None) -> Scene:
+        return cls(lambda: image, name)
+
+
+def axis_letter(name: object) -> str:
+    return _AXIS_OF_NAME.get(str(name).lower(), "?")
+
+
+def assumed_axes(ndim: int) -> str:
+    """Return the axes of an array that names none: the last three are z, y, x, and others are unknown."""
+    return ("?" * ndim + "zyx")[3:]
+
+
+def to_micrometres(step: Step) -> float | None:
+    factor = step and _MICROMETRES_IN.get((step[1] or "").strip().lower())
+    if not step or not factor or not math.isfinite(step[0]):
+        return None
+    # Rounded, so that the unit in which a size was stored leaves no trace in its last bits.
+    return float(f"{abs(step[0]) * factor:.12g}") or None
+
+
+def to_ranges(index: Index) -> list[range]:
+    return [range(part.start, part.stop) if isinstance(part, slice) else range(part, part + 1) for part in index]
+
+
+@contextlib.contextmanager
+def naming(piece: str) -> Iterator[None]:
+    """Note on any error which chunk, page or file was being read."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(piece)
+        raise

@@ -1,0 +1,212 @@
+"""Cut the volumes that the user asked for out of a source's images."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bigcount.errors import BigcountError
+from bigcount.geometry import Box, Shape, as_lengths, as_shape, show
+from bigcount.io.channels import choose_channel
+from bigcount.io.image import Image, Level, Scene, StoredArray, to_micrometres
+from bigcount.io.volume import StoredVoxels, View, Volume
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which part of a source to read. None stands for all of it, or for what the file says."""
+
+    channel: str | int | None = None
+    scenes: Sequence[str | int] | None = None  #: names or indices, or wells such as A1
+    timepoints: Sequence[int] | None = None
+    box: Sequence[tuple[int | None, int | None]] | None = None  #: start and stop in z, y, x, in the level's voxels
+    level: int | None = None
+    axes: str | None = None  #: such as "czyx"; overrides the file
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  #: as the user gave it
+    path: Path | None
+    scenes: Sequence[Scene]
+
+    def title(self, scene: Scene, timepoint: int | None = None) -> str:
+        parts = {"well": scene.well, "scene": scene.name, "time point": timepoint}
+        said = ", ".join(f"{kind} {value}" for kind, value in parts.items() if value is not None)
+        return f"{self.name} ({said})" if said else self.name
+
+
+class NotAVolumeError(BigcountError):
+    """An image has no depth."""
+
+
+def name_scenes(scenes: Sequence[Scene]) -> list[Scene]:
+    """Give scenes names that tell them apart, and none where their well, or the source, has only one."""
+    if len({scene.well for scene in scenes}) == len(scenes):
+        return [replace(scene, name=None) for scene in scenes]
+    named = [replace(scene, name=scene.name or str(index)) for index, scene in enumerate(scenes)]
+    uses = Counter((scene.well, scene.name) for scene in named)
+    return [replace(s, name=f"{s.name} #{i}") if uses[s.well, s.name] > 1 else s for i, s in enumerate(named)]
+
+
+def choose_scenes(source: Source, asked: Sequence[str | int] | None) -> list[Scene]:
+    if asked is None:
+        return list(source.scenes)
+    chosen: set[int] = set()
+    for one in _several(asked):
+        found = [index for index, scene in enumerate(source.scenes) if isinstance(one, str) and _answers(scene, one)]
+        if not found and not (str(one).isdecimal() and int(one) < len(source.scenes)):
+            labels = ["/".join(filter(None, (scene.well, scene.name))) for scene in source.scenes]
+            listed = [f"{i} ({label})" if label not in ("", str(i)) else str(i) for i, label in enumerate(labels)]
+            shown = ", ".join(listed if len(listed) <= 16 else [*listed[:15], f"and so on to {listed[-1]}"])
+            raise BigcountError(f"{source.name} has no scene {one!r}; choose with --scene from {shown}.")
+        chosen.update(found or [int(one)])
+    return [source.scenes[index] for index in sorted(chosen)]
+
+
+def _several(asked: Any) -> list[Any]:
+    return [asked] if isinstance(asked, str | Integral) else list(asked) or [asked]
+
+
+def _answers(scene: Scene, asked: str) -> bool:
+    def plain(text: str) -> str:  # A1, a01 and A/1 are one well
+        return re.sub(r"^([a-z]+)/?0*(?=\d)", r"\1", text.casefold())
+
+    in_well = scene.well is not None and plain(asked) in (plain(scene.well), plain(f"{scene.well}/{scene.name or 0}"))
+    return in_well or (scene.name is not None and asked.casefold() == scene.name.casefold())
+
+
+def restate_axes(name: str, image: Image, stated: str | None) -> Image:
+    """Name an image's axes anew: all of them, or only those that are longer than one."""
+    if stated is None:
+        return image
+    shape, letters = image.levels[0].array.shape, stated.lower()
+    dimensions = [i for i, size in enumerate(shape) if size > 1 or len(letters) == len(shape)]
+    if len(letters) != len(dimensions) or len(set(letters) & set("tczyx")) != len(letters):
+        raise BigcountError(
+            f"--axes {stated} does not fit {name}, which measures {show(shape)}; "
+            "give a different one of the letters t, c, z, y and x for each axis."
+        )
+    axes = "".join(dict(zip(dimensions, letters, strict=True)).get(i, "?") for i in range(len(shape)))
+    before = dict(zip(axes, image.axes, strict=True))
+    # A step belongs to the array's axis that it was measured along, whatever that is now called.
+    levels = [
+        Level(level.array, tuple(dict(zip("zyx", level.steps, strict=True)).get(before.get(a, "")) for a in "zyx"))
+        for level in image.levels
+    ]
+    return replace(image, levels=levels, axes=axes, channels=image.channels if before.get("c", "c") == "c" else ())
+
+
+def size_along(image: Image, axis: str, level: int = 0) -> int:
+    sizes = zip(image.axes, image.levels[level].array.shape, strict=True)
+    return max((int(size) for other, size in sizes if other == axis), default=1)
+
+
+def spatial_shape(image: Image, level: int = 0) -> Shape:
+    return as_shape(size_along(image, axis, level) for axis in "zyx")
+
+
+def channel_names(image: Image) -> list[str]:
+    count = size_along(image, "c")
+    names = image.channels if len(image.channels) == count else [""] * count
+    return [name or str(index) for index, name in enumerate(names)]
+
+
+def require_volume(name: str, image: Image, level: int = 0) -> None:
+    """Refuse an image that is not a series of volumes of numbers."""
+    array = image.levels[level].array
+    dtype = np.dtype(array.dtype)
+    if dtype.kind not in "buif" or dtype.itemsize > 8:
+        raise BigcountError(f"{name} holds {dtype} values; give a volume of integers or floats of up to 64 bits.")
+    sizes, spatial = list(zip(image.axes, array.shape, strict=True)), spatial_shape(image, level)
+    if min(spatial) < 2 or 0 in array.shape:
+        others = {"c": "channels or colours", "t": "time points"}
+        labelled = [f"{size} {others[axis]}" for axis, size in sizes if axis in others and size > 1 and spatial[0] == 1]
+        if labelled:
+            raise NotAVolumeError(
+                f"{name} is not a 3D volume, since its planes are labelled as {' and '.join(labelled)}; "
+                "if they are depths, say so with --axes in count or convert."
+            )
+        raise NotAVolumeError(
+            f"{name} is not a 3D volume (its axes are {image.axes or 'none'}, of size "
+            f"{show(array.shape) or 1}); give a z-stack of several planes."
+        )
+    for axis, size in sizes:
+        if size > 1 and (axis not in "tczyx" or sum(a == axis and n > 1 for a, n in sizes) > 1):
+            raise BigcountError(
+                f"{name} measures {show(array.shape)}, with an unnamed axis of size {size}; "
+                "name its axes with --axes in count or convert, such as czyx or tzyx."
+            )
+
+
+def select_volumes(source: Source, scene: Scene, image: Image, selection: Selection) -> list[Volume]:
+    """Return an image's volumes, one for each time point."""
+    name = source.title(scene)
+    image = restate_axes(name, image, selection.axes)
+    level = image.level if selection.level is None else selection.level
+    _require_index(name, "level", "--level", level, len(image.levels))
+    require_volume(name, image, level)
+    array, steps = image.levels[level].array, image.levels[level].steps
+    names, times = channel_names(image), size_along(image, "t")
+    channel = choose_channel(name, names, selection.channel)
+    timepoints = range(times) if selection.timepoints is None else _several(selection.timepoints)
+    for timepoint in timepoints:
+        _require_index(name, "time point", "--time", timepoint, times)
+
+    levels = tuple(spatial_shape(image, index) for index in range(len(image.levels)))
+    box = _choose_box(name, levels[level], selection.box)
+    chunks = array.chunks if isinstance(array, StoredArray) else getattr(array, "chunksize", (1,) * array.ndim)
+    axes = "".join(axis if size > 1 else "?" for axis, size in zip(image.axes, array.shape, strict=True))
+    known = list(filter(None, map(to_micrometres, steps)))
+    volumes = []
+    for time in sorted(set(map(int, timepoints))):
+        view = View(axes, tuple({"c": channel, "t": time}.get(axis, 0) for axis in axes), box)
+        title, index = source.title(scene, time if times > 1 else None), view.index()
+        stored = isinstance(array, StoredArray)
+        volume = Volume(
+            name=title,
+            path=source.path,
+            voxels=StoredVoxels(title, array.narrow(index), view) if stored else view.read(array, index),
+            shape=box.shape,
+            dtype=np.dtype(array.dtype),
+            chunks=as_shape(chunks[axes.index(axis)] for axis in "zyx"),
+            channel=names[channel] if len(names) > 1 or any(image.channels) else None,
+            spacing_um=as_lengths(known) if len(known) == 3 else None,
+            spacing_is_partial=len(known) < 3 and any(step and step[0] != 1 for step in steps),
+            source=source.name,
+            well=scene.well,
+            scene=scene.name,
+            timepoint=time if times > 1 else None,
+            origin=box.start,
+            level=int(level),
+            levels=levels,
+        )
+        volumes.append(volume)
+    return volumes
+
+
+def _require_index(name: str, kind: str, option: str, asked: object, count: int) -> None:
+    if not isinstance(asked, Integral) or not 0 <= int(asked) < count:
+        remedy = f"choose with {option} from 0 to {count - 1}" if count > 1 else f"leave {option} out, as it has only 0"
+        raise BigcountError(f"{name} has no {kind} {asked!r}; {remedy}.")
+
+
+def _choose_box(name: str, shape: Shape, asked: Any) -> Box:
+    if asked is None:
+        return Box.of(shape)
+    try:
+        spans = [(a or 0, size if b is None else b) for (a, b), size in zip(asked, shape, strict=True)]
+        box = Box(as_shape(a for a, _ in spans), as_shape(b for _, b in spans))
+    except (TypeError, ValueError):
+        raise BigcountError(f"--box must be three pairs of start and stop, in z, y and x, not {asked!r}.") from None
+    if box.spans != spans or box.intersect(Box.of(shape)) != box or min(box.shape) < 2:
+        given, whole = (",".join(f"{a}:{b}" for a, b in each) for each in (spans, Box.of(shape).spans))
+        raise BigcountError(f"--box {given} does not fit {name}; give at least two whole voxels a side within {whole}.")
+    return box

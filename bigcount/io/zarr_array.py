@@ -1,0 +1,83 @@
+"""Read one zarr array, wherever it is stored."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import zarr
+from numpy.typing import NDArray
+
+from bigcount.io.image import Index, StoredArray, naming, to_ranges
+from bigcount.io.stamps import Entry
+from bigcount.io.zarr_stores import CheckedStore, ChunkKeys, Place
+
+
+@dataclass(frozen=True)
+class ZarrArray(StoredArray):
+    place: Place
+    key: str
+    zarr_format: Literal[2, 3]
+    pieces: tuple[int, ...]  #: the shape of what one key holds: a shard, or else a chunk
+    first_key: str  #: such as ``c/0/0/0`` or ``0.0.0``
+
+    @classmethod
+    def of(cls, place: Place, array: zarr.Array[Any]) -> ZarrArray:
+        metadata, pieces = array.metadata, array.shards or array.chunks
+        first_key = metadata.encode_chunk_key((0,) * array.ndim)
+        return cls(array.shape, array.dtype, array.chunks, place, array.path, metadata.zarr_format, pieces, first_key)
+
+    def __getitem__(self, index: Index) -> NDArray[Any]:
+        array = self._open()
+        try:
+            voxels = np.asarray(array[index])
+        except MemoryError:
+            raise
+        except Exception:
+            self._read_singly(array, index)
+            raise
+        self._open()  # to zarr, a store that has gone meanwhile is one whose chunks are all empty
+        return voxels
+
+    def is_visible(self) -> bool:
+        return bool(self._open().shape)
+
+    def listing(self, index: Index) -> Iterable[Entry] | None:
+        self._open()
+        metadata = self.place.stat(self._within("zarr.json" if self.zarr_format == 3 else ".zarray"))
+        chunks = self.place.chunks(self._keys(index))
+        return None if metadata is None or chunks is None else itertools.chain(metadata, chunks)
+
+    def is_blank(self, index: Index) -> bool:
+        chunks = self.place.chunks(self._keys(index))
+        return chunks is not None and not any(chunks) and self.is_visible()
+
+    def _open(self) -> zarr.Array[Any]:
+        try:
+            store = CheckedStore(self.place.store())
+            array = zarr.open_array(store, path=self.key, mode="r", zarr_format=self.zarr_format)
+        except (FileNotFoundError, zarr.errors.NodeNotFoundError) as error:
+            raise FileNotFoundError(str(error) if type(error) is FileNotFoundError else "it is not there") from None
+        if (array.shape, array.dtype) != (self.shape, self.dtype):
+            raise FileNotFoundError("another array is in its place")
+        return array
+
+    def _within(self, name: str) -> str:
+        return f"{self.key}/{name}".lstrip("/")
+
+    def _keys(self, index: Index) -> ChunkKeys:
+        spans = zip(to_ranges(index), self.pieces, strict=True)
+        ranges = [range(span.start // size, -(-span.stop // size)) for span, size in spans]
+        return ChunkKeys(self._within(self.first_key.partition("0")[0]), self.first_key[-2], ranges)
+
+    def _read_singly(self, array: zarr.Array[Any], index: Index) -> None:
+        """Read the chunks again one by one, since zarr does not say which of them failed."""
+        keys, kind = self._keys(index), "chunk" if self.pieces == self.chunks else "shard"
+        for position in itertools.product(*keys.ranges):
+            held = [(i * n, min(i * n + n, size)) for i, n, size in zip(position, self.pieces, self.shape, strict=True)]
+            part = (slice(max(a, r.start), min(b, r.stop)) for (a, b), r in zip(held, to_ranges(index), strict=True))
+            with naming(f"{kind} {keys.key(position)}, which holds [{', '.join(f'{a}:{b}' for a, b in held)}]"):
+                array[tuple(part)]
