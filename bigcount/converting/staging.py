@@ -42,14 +42,15 @@ class _StagedVoxels(StoredVoxels):
 
 def staging_bytes(volume: Volume) -> int:
     """Return the size of the scratch copy that ``staged`` makes, or 0 where the volume needs none."""
-    voxels, chunk = math.prod(volume.shape), np.minimum(volume.chunks, volume.shape)
-    size = voxels * volume.dtype.itemsize
-    cubic = chunk.max() <= min(_BLOCK_SIDE, 4 * chunk.min())
-    if cubic or size < _SMALL_BYTES or isinstance(volume.voxels, _StagedVoxels):
+    voxels, itemsize = math.prod(volume.shape), volume.dtype.itemsize
+    cubic = max(volume.chunks) <= min(_BLOCK_SIDE, 4 * min(volume.chunks))
+    # A narrow box of wide planes costs as much to decode as the planes.
+    small = math.prod(map(max, volume.shape, volume.chunks)) * itemsize < _SMALL_BYTES
+    if cubic or small or isinstance(volume.voxels, _StagedVoxels):
         return 0
     sampled = min(_WINDOWS * _WINDOW_SIDE**3 / voxels, 1)
     decodes = _waste(volume, _BLOCK_SIDE) + sampled * _waste(volume, _WINDOW_SIDE)
-    return size if decodes > _TOLERATED_DECODES else 0
+    return voxels * itemsize if decodes > _TOLERATED_DECODES else 0
 
 
 def _waste(volume: Volume, side: int) -> float:
