@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 from bigcount.errors import BigcountError
 
 if TYPE_CHECKING:
-    from bigcount.counting.pipeline import Result, count
+    from bigcount.counting.api import count, count_all, forecast
+    from bigcount.counting.batch import Batch
+    from bigcount.counting.pipeline import Result
     from bigcount.evaluation.pipeline import evaluate
     from bigcount.evaluation.scores import Evaluation
     from bigcount.training.adapt import adapt
@@ -15,12 +17,15 @@ if TYPE_CHECKING:
     from bigcount.training.synth import synthesise
 
 __all__ = [
+    "Batch",
     "BigcountError",
     "Evaluation",
     "Result",
     "adapt",
     "count",
+    "count_all",
     "evaluate",
+    "forecast",
     "synthesise",
     "train_counter",
     "train_spcyclegan",
@@ -29,11 +34,14 @@ __version__ = "0.1.0"
 
 # torch and dask take seconds to import, so they wait until they are needed.
 _HOMES = {
+    "Batch": "counting.batch",
     "Evaluation": "evaluation.scores",
     "Result": "counting.pipeline",
     "adapt": "training.adapt",
-    "count": "counting.pipeline",
+    "count": "counting.api",
+    "count_all": "counting.api",
     "evaluate": "evaluation.pipeline",
+    "forecast": "counting.api",
     "synthesise": "training.synth",
     "train_counter": "training.counter",
     "train_spcyclegan": "training.spcyclegan",

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bigcount.counting.pipeline import count
+from bigcount.counting.api import count
 from bigcount.synthetic.scene import simulate
 
 _SHAPE, _DIAMETER = (64, 160, 160), 11

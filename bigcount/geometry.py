@@ -42,6 +42,13 @@ def show(values: Iterable[float]) -> str:
     return " × ".join(str(value) if isinstance(value, int) else f"{value:.4g}" for value in values)
 
 
+def show_bytes(count: float) -> str:
+    """Write a size for people, such as ``1.50 GiB``."""
+    from dask.utils import format_bytes
+
+    return str(format_bytes(round(count)))
+
+
 @dataclass(frozen=True, order=True)
 class Box:
     """The voxels from ``start`` up to, but without, ``stop``. Boxes sort by their first voxel."""

@@ -5,6 +5,7 @@ import concurrent.futures
 import functools
 import itertools
 import logging
+import math
 import operator
 import pickle
 import pkgutil
@@ -22,7 +23,7 @@ from distributed import Client, Future, KilledWorker
 from numpy.typing import NDArray
 
 from bigcount.blockwise import task
-from bigcount.errors import BigcountError
+from bigcount.errors import BigcountError, FatalError
 from bigcount.geometry import Box
 from bigcount.io.volume import StoredVoxels, Volume
 
@@ -51,7 +52,9 @@ class Runner:
         self.client: Any = client
         self._wait = wait
         self._workers: list[Worker] = []
-        self._seen_at = -_POLL_SECONDS
+        self._seen_at = -math.inf
+        self._is_closed = False
+        self._turns = itertools.count()
         # A task, unlike scattered data, can be run again when the workers that held its result have died.
         self._upload = functools.lru_cache(4)(lambda data: client.submit(bytes, data, key=(_new_name(), 0)))
 
@@ -85,6 +88,8 @@ class Runner:
         return dict(self._run(function, self.workers, None))
 
     def close(self) -> None:
+        """Free what was sent, and make every ``map`` in another thread end."""
+        self._is_closed = True
         self._upload.cache_clear()
 
     def _run(
@@ -96,14 +101,16 @@ class Runner:
         entry = Task(None, pkgutil.resolve_name, f"{task.__name__}:{task.run.__name__}")
         keys = zip(itertools.repeat(_new_name()), itertools.count())
         # Left to itself, the scheduler would queue all the first tasks on the worker that has the weights.
-        places = [w.address for turn in range(2 * self.slots) for w in self.workers if turn < 2 * w.threads][::-1]
+        seats = [worker for worker in self.workers for _ in range(worker.threads)]
+        firsts = (seats[next(self._turns) % len(seats)] for _ in range(2 * len(seats)))
         pending = iter(pieces)
         running: dict[concurrent.futures.Future[Result], tuple[Piece, int, list[Future[Any]]]] = {}
         finished: queue.SimpleQueue[concurrent.futures.Future[Result]] = queue.SimpleQueue()
 
         def submit(piece: Piece, attempt: int) -> None:
             parts = ship(piece) if ship else []
-            place = {"workers": places.pop(), "allow_other_workers": True} if places else {}
+            worker = piece if isinstance(piece, Worker) else next(firsts, None)
+            place = {"workers": worker.address, "allow_other_workers": True} if worker else {}
             arguments = (entry, task.release(), shared, cloudpickle.dumps(piece), *parts)
             future = self.client.submit(operator.call, *arguments, key=next(keys), **place)
             fetch = asyncio.run_coroutine_threadsafe(_fetch(future), self.client.loop.asyncio_loop)
@@ -112,6 +119,7 @@ class Runner:
 
         try:
             while True:
+                self._require_scheduler()
                 for piece in itertools.islice(pending, max(2 * self.slots - len(running), 0)):
                     submit(piece, 1)
                 if not running:
@@ -133,7 +141,7 @@ class Runner:
         except MemoryError as error:
             raise BigcountError("A worker ran out of memory; pass fewer --workers or a smaller --block.") from error
         except ImportError as error:
-            raise BigcountError(
+            raise FatalError(
                 f"A worker cannot import {error.name or error}; install the same bigcount, with the same extras, "
                 "on every worker."
             ) from error
@@ -152,7 +160,7 @@ class Runner:
             try:
                 return list(self.client.scatter(parts, hash=False, timeout=_POLL_SECONDS))
             except OSError as error:  # the worker died as the data arrived
-                self._seen_at, cause = -_POLL_SECONDS, error
+                self._seen_at, cause = -math.inf, error
                 self.workers  # noqa: B018
         raise _lost(cause) from cause
 
@@ -171,7 +179,7 @@ class Runner:
         demand = self.client.submit(int, pure=False)  # an adaptive cluster starts no worker without a task
         while not (workers := self._list_workers()):
             if time.monotonic() > deadline:
-                raise BigcountError(
+                raise FatalError(
                     f"The scheduler at {self.client.scheduler.address} has had no workers that take tasks for "
                     f"{self._wait:g} s; start some, or pass a longer --wait, and run the same command again."
                 )
@@ -180,8 +188,8 @@ class Runner:
         return workers
 
     def _require_scheduler(self) -> None:
-        if self.client.status != "running":
-            raise BigcountError("The connection to the scheduler was lost; start it, and run the same command again.")
+        if self._is_closed or self.client.status != "running":
+            raise FatalError("The connection to the scheduler was lost; start it, and run the same command again.")
 
 
 def _new_name() -> str:
@@ -196,7 +204,7 @@ async def _fetch(future: Future[Result]) -> Result:
 def _lost(cause: BaseException) -> BigcountError:
     if isinstance(cause, KilledWorker):
         return BigcountError("Workers keep dying on one block; give them more memory, or pass a smaller --block.")
-    return BigcountError("The cluster keeps dropping a task or its data; check its logs, and run the count again.")
+    return FatalError("The cluster keeps dropping a task or its data; check its logs, and run the count again.")
 
 
 def _read_for(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import bigcount
-from bigcount.errors import BigcountError
+from bigcount.errors import FatalError
 
 
 def release() -> str:
@@ -28,7 +28,7 @@ def _code_digest() -> str:
 def run(expected: str, function: list[bytes], argument: bytes, *parts: Any) -> Any:
     """Call a pickled function. Each task checks the release, because workers may join at any time."""
     if release() != expected:
-        raise BigcountError(
+        raise FatalError(
             f"A worker on {socket.gethostname()} has {release()}, but this is {expected}; "
             "install the same version everywhere, and restart the workers."
         )

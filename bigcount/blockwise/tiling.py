@@ -13,10 +13,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bigcount.geometry import Box, Lengths, Shape, as_shape
 
@@ -36,8 +37,24 @@ class Tiling:
         return Box.of(self.shape).split(self.block)
 
     @property
+    def grid(self) -> Shape:
+        """The number of blocks along each axis."""
+        return as_shape(-(-size // side) for size, side in zip(self.shape, self.block, strict=True))
+
+    @property
     def block_count(self) -> int:
-        return math.prod(-(-size // side) for size, side in zip(self.shape, self.block, strict=True))
+        return math.prod(self.grid)
+
+    def block_at(self, index: int) -> Box:
+        """Return the block that ``blocks`` yields at ``index``."""
+        return self._from(np.multiply(np.unravel_index(index, self.grid), self.block))
+
+    def largest_block(self) -> Box:
+        """Return a block that is not cut off, with as much of the volume around it as any."""
+        return self._from((np.array(self.grid) - 1) // 2 * self.block)
+
+    def _from(self, start: NDArray[np.integer]) -> Box:
+        return Box(as_shape(start), as_shape(np.minimum(start + self.block, self.shape)))
 
 
 def choose_tile(shape: Shape, step: Lengths, stride: int) -> Shape:
@@ -49,8 +66,15 @@ def choose_tile(shape: Shape, step: Lengths, stride: int) -> Shape:
     return as_shape(np.ceil(shape / np.ceil(shape / longest) / stride) * stride)
 
 
-def plan_tiling(shape: Shape, tile: Shape, step: Lengths, asked: Shape | None, slots: int) -> Tiling:
-    """Group tiles into blocks: of about ``asked`` input voxels, or of a size that keeps ``slots`` threads busy."""
+def plan_tiling(
+    shape: Shape,
+    tile: Shape,
+    step: Lengths,
+    asked: Shape | None,
+    slots: int,
+    fits: Callable[[Tiling], bool] = lambda _: True,
+) -> Tiling:
+    """Group tiles into blocks: of about ``asked`` input voxels, or of a size that fits and keeps ``slots`` busy."""
     tiles = np.ceil(np.divide(shape, tile))
     if asked:
         group = np.clip(np.rint(np.array(asked, float) / step / tile), 1, tiles)
@@ -60,7 +84,11 @@ def plan_tiling(shape: Shape, tile: Shape, step: Lengths, asked: Shape | None, s
         group = np.ones(3)
         for axis in (2, 1, 0) * 3:
             larger = np.minimum(np.where(np.arange(3) == axis, 2 * group, group), tiles)
-            fits = (larger * tile).prod() * max(math.prod(step) / 4, 1) <= _USUAL_BLOCK_VOXELS
-            if fits and np.ceil(tiles / larger).prod() >= 4 * slots:
+            usual = (larger * tile).prod() * max(math.prod(step) / 4, 1) <= _USUAL_BLOCK_VOXELS
+            if (
+                usual
+                and np.ceil(tiles / larger).prod() >= 4 * slots
+                and fits(Tiling(shape, tile, as_shape(larger * tile)))
+            ):
                 group = larger
     return Tiling(shape, tile, as_shape(group * tile))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,14 +32,38 @@ class Cores:
         return Cores(self.sums[keep], self.peaks[keep])
 
 
-NO_CORES = Cores(np.empty((0, 5), np.int64), np.empty(0, np.uint8))
-
-
 @dataclass(frozen=True)
 class BlockCores:
     cores: Cores
     seam_voxels: NDArray[np.int64]  #: (m,): ``voxel_keys`` of the core voxels that border on another block
     seam_cores: NDArray[np.int32]  #: (m,): the row of ``cores`` that each belongs to
+
+    @property
+    def size(self) -> int:
+        return len(self.cores.peaks) + len(self.seam_voxels)
+
+    def on_seams(self) -> NDArray[np.bool_]:
+        """Mark the cores that another block may add to."""
+        marks = np.zeros(len(self.cores.peaks), bool)
+        marks[self.seam_cores] = True
+        return marks
+
+    def select(self, keep: NDArray[np.bool_]) -> BlockCores:
+        """Keep some cores, among which are all those on seams."""
+        rows = (keep.cumsum() - 1).astype(np.int32)
+        return BlockCores(self.cores.select(keep), self.seam_voxels, rows[self.seam_cores])
+
+    def to_arrays(self) -> dict[str, NDArray[Any]]:
+        return vars(self.cores) | {"seam_voxels": self.seam_voxels, "seam_cores": self.seam_cores}
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, NDArray[Any]]) -> BlockCores:
+        return cls(Cores(arrays["sums"], arrays["peaks"]), arrays["seam_voxels"], arrays["seam_cores"])
+
+
+NO_BLOCK_CORES = BlockCores(
+    Cores(np.empty((0, 5), np.int64), np.empty(0, np.uint8)), np.empty(0, np.int64), np.empty(0, np.int32)
+)
 
 
 def voxel_keys(z: Array, y: Array, x: Array, shape: Shape) -> Array:
@@ -46,14 +71,20 @@ def voxel_keys(z: Array, y: Array, x: Array, shape: Shape) -> Array:
     return (z * (shape[1] + 1) + y) * (shape[2] + 1) + x
 
 
+def key_voxels(keys: NDArray[np.int64], shape: Shape) -> list[NDArray[np.int64]]:
+    """Undo ``voxel_keys``."""
+    rows, x = np.divmod(keys, shape[2] + 1)
+    return [*np.divmod(rows, shape[1] + 1), x]
+
+
 def find_cores(backend: Backend, distance: Array, level: int, block: Box, shape: Shape) -> BlockCores:
     """Find the 26-connected components above ``level`` in the ``block`` of a volume of ``shape``."""
     xp = backend.xp
     mask = distance > level
-    labels, count = backend.label(mask)
     flat = xp.flatnonzero(mask)
     if not flat.size:
-        return BlockCores(NO_CORES, np.empty(0, np.int64), np.empty(0, np.int32))
+        return NO_BLOCK_CORES
+    labels, count = backend.label(mask)
     core = labels.ravel()[flat].astype(np.int32) - 1
     height = distance.ravel()[flat].astype(np.int32)
     position = [axis + start for axis, start in zip(xp.unravel_index(flat, block.shape), block.start, strict=True)]
@@ -78,7 +109,4 @@ def find_cores(backend: Backend, distance: Array, level: int, block: Box, shape:
 
 def drop_specks(found: BlockCores, least: int) -> BlockCores:
     """Drop the cores of under ``least`` voxels that no other block can add to, so that noise cannot fill the merge."""
-    keep = found.cores.sizes >= least
-    keep[found.seam_cores] = True
-    rows = (keep.cumsum() - 1).astype(np.int32)
-    return BlockCores(found.cores.select(keep), found.seam_voxels, rows[found.seam_cores])
+    return found.select((found.cores.sizes >= least) | found.on_seams())

@@ -48,9 +48,11 @@ class _Probe:
     profiles: tuple[NDArray[np.float64], ...]  #: (peaks, n) for z, y and x: the image along a line through each
 
 
-def estimate_diameter(runner: Runner, volume: Volume, model: Model, advance: Callable[[int], object]) -> Lengths:
+def estimate_diameter(
+    runner: Runner, volume: Volume, model: Model, advance: Callable[[int], object], *, hurry: bool = False
+) -> Lengths:
     """Return a typical nucleus's extent in voxels. Nuclei are taken to be as wide in y as in x."""
-    blobs = blobs_in(survey(runner, volume, USUAL_DIAMETER, lambda _: None))
+    blobs = blobs_in(survey(runner, volume, USUAL_DIAMETER, lambda _: None, hurry=hurry))
     if not blobs:
         raise BigcountError(f"{volume.name} is too empty to estimate the size of its nuclei from; pass --diameter.")
     places = [as_shape(blobs.place_at(share)) for share in _PLACES]

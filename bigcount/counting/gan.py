@@ -1,28 +1,33 @@
 """The paper's counter: a generator draws a distance map, and each of its cores is a nucleus."""
 
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from bigcount.backend import Backend
+from bigcount.backend import Array, Backend
 from bigcount.blockwise.run import Reader
 from bigcount.blockwise.tiling import choose_tile
-from bigcount.counting.calibrate import Calibration
-from bigcount.counting.components import BlockCores, Cores, find_cores
+from bigcount.counting.background import Relief
+from bigcount.counting.components import NO_BLOCK_CORES, BlockCores, Cores, find_cores
 from bigcount.counting.intensity import Intensity
-from bigcount.counting.plan import Plan
-from bigcount.counting.predict import predict, seen_from
-from bigcount.counting.scale import Scale
-from bigcount.geometry import Box, Shape
-from bigcount.io.volume import Volume
+from bigcount.counting.plan import Measures, Plan
+from bigcount.counting.predict import draw, seen_from
+from bigcount.counting.scale import Scale, read_resampled, resampling_bytes
+from bigcount.geometry import Box, Lengths, Shape
 from bigcount.networks.weights import Model
 
+_SHRINKS = 3  # input voxels in a model voxel, from which resampling costs little beside reading
 
-def plan_gan(volume: Volume, calibration: Calibration, model: Model, threshold: float | None) -> Plan:
-    threshold = float(threshold or model.settings.threshold)
-    scale = Scale.fit(volume.shape, calibration.diameter_voxels, model.settings.diameter)
+
+def plan_gan(shape: Shape, diameter_voxels: Lengths, measures: Measures, model: Model) -> Plan:
+    scale = Scale.fit(shape, diameter_voxels, model.settings.diameter)
     tile = choose_tile(scale.model_shape, scale.step, model.generator.stride)
-    intensity = calibration.intensity
-    finder = _Gan(model, scale, intensity, tile, threshold) if intensity else None
-    return Plan(scale, tile, threshold, intensity, finder)
+    if not measures.intensity or measures.threshold is None:
+        return Plan(scale, tile, None)
+    # Relief is sought in the input, so that background need not be resampled, unless that is the cheaper way.
+    grid = scale.model_shape if math.prod(scale.step) >= _SHRINKS else shape
+    relief = Relief.fit(grid, scale.model_shape, model.settings.diameter, measures.intensity, measures.noise)
+    return Plan(scale, tile, _Gan(model, scale, measures.intensity, relief, tile, measures.threshold))
 
 
 @dataclass(frozen=True)
@@ -30,17 +35,52 @@ class _Gan:
     model: Model
     scale: Scale
     intensity: Intensity
+    relief: Relief
     tile: Shape
     threshold: float
 
     def source(self, block: Box) -> Box:
-        return self.scale.source(seen_from(block, self.model, self.scale))
+        source = self.scale.source(self._seen(block))
+        return source if self._resamples_first else source.hull(self.relief.source(block))
+
+    def memory(self, block: Box, itemsize: int) -> int:
+        seen = self._seen(block)
+        network = self.model.generator.bytes_per_voxel * Box.of(self.tile).grow(self.model.generator.halo).size
+        voxels = 0 if self._resamples_first else itemsize * self.source(block).size
+        drawing = 4 * seen.size + 2 * block.size + network
+        return voxels + max(resampling_bytes(self.scale, seen, itemsize), drawing, 16 * block.size)
 
     def find(self, backend: Backend, block: Box, read: Reader) -> BlockCores:
-        distance = predict(
-            backend, read, block, model=self.model, scale=self.scale, intensity=self.intensity, tile=self.tile
-        )
+        distance = self._distance(backend, block, read)
+        if distance is None:
+            return NO_BLOCK_CORES
         return find_cores(backend, distance, int(self.threshold * 255), block, self.scale.model_shape)
 
-    def accept(self, cores: Cores) -> Cores:
-        return cores.select(cores.sizes >= self.model.settings.min_core)
+    def accept(self, batches: Iterable[Cores]) -> Iterator[Cores]:
+        return (cores.select(cores.sizes >= self.model.settings.min_core) for cores in batches)
+
+    def _distance(self, backend: Backend, block: Box, read: Reader) -> Array | None:
+        seen, source = self._seen(block), self.source(block)
+        if self._resamples_first:
+            image = read_resampled(backend, read, self.scale, seen)
+            wanted = self.relief.near(backend, _reader(image, seen), block)
+        else:
+            read = _reader(backend.xp.asarray(read(source)), source)
+            wanted = self.relief.near(backend, read, block)
+            image = None if wanted is False else read_resampled(backend, read, self.scale, seen)
+        if wanted is False:
+            return None
+        mask = None if wanted is True else wanted
+        return draw(backend, image, seen, block, model=self.model, intensity=self.intensity, tile=self.tile, mask=mask)
+
+    @property
+    def _resamples_first(self) -> bool:
+        return self.relief.cells.input_shape != self.scale.input_shape
+
+    def _seen(self, block: Box) -> Box:
+        seen = seen_from(block, self.model, self.scale)
+        return seen.hull(self.relief.source(block)) if self._resamples_first else seen
+
+
+def _reader(voxels: Array, held: Box) -> Reader:
+    return lambda box: voxels[box.within(held)]

@@ -1,6 +1,7 @@
 """A baseline by the rules of Fiji's 3D Objects Counter: every connected piece above a threshold is a nucleus."""
 
 import logging
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from bigcount.counting.calibrate import sample_intensity
 from bigcount.counting.components import BlockCores, Cores, drop_specks, find_cores
 from bigcount.counting.levels import measure_levels
 from bigcount.counting.otsu import default_threshold
-from bigcount.counting.plan import Plan
+from bigcount.counting.plan import Measures, Plan
 from bigcount.counting.scale import Scale, is_usable
 from bigcount.counting.survey import USUAL_DIAMETER, sample_windows
 from bigcount.geometry import Box, Lengths, Shape
@@ -21,26 +22,27 @@ from bigcount.io.volume import Volume
 
 _LEAST_VOXELS = 10
 _INSIDE, _ON_FACE = 1, 2
-_TILE, _USUAL_BLOCK = (16, 16, 16), (128, 256, 256)  # any voxel may be foreground, at some 70 bytes each
+_TILE, _USUAL_BLOCK = (16, 16, 16), (128, 256, 256)
 _OTSU_WINDOWS = 128  # of the smallest size, 32³ voxels
 logger = logging.getLogger("bigcount")
 
 
-def plan_objects(
+def measure_objects(
     runner: Runner, volume: Volume, threshold: float | None, diameter_voxels: Lengths | None, *, progress: bool
-) -> Plan:
+) -> Measures:
     """The diameter only tells the search for a default threshold what to look for."""
-    intensity = None
-    if threshold is None:
-        size = diameter_voxels or USUAL_DIAMETER
-        windows, intensity = sample_intensity(runner, volume, size, progress=progress)
-        if levels := measure_levels(runner, volume, size, windows):
-            sample = sample_windows(runner, volume, (1, 1, 1), _OTSU_WINDOWS, _usable_values)
-            threshold = default_threshold(sample, levels)
-        else:
-            logger.warning("Nothing stands out from the noise; check --channel, or pass --diameter or --threshold.")
-    finder = None if threshold is None else _Objects(volume.shape, threshold)
-    return Plan(Scale(volume.shape, volume.shape), _TILE, threshold, intensity, finder, _USUAL_BLOCK)
+    if threshold is not None:
+        return Measures(threshold, None)
+    size = diameter_voxels or USUAL_DIAMETER
+    windows, intensity = sample_intensity(runner, volume, size, progress=progress)
+    if levels := measure_levels(runner, volume, size, windows):
+        threshold = default_threshold(sample_windows(runner, volume, (1, 1, 1), _OTSU_WINDOWS, _usable_values), levels)
+    return Measures(threshold, intensity)
+
+
+def plan_objects(shape: Shape, measures: Measures) -> Plan:
+    finder = None if measures.threshold is None else _Objects(shape, measures.threshold)
+    return Plan(Scale(shape, shape), _TILE, finder, _USUAL_BLOCK)
 
 
 def _usable_values(voxels: NDArray[Any], _: Box) -> NDArray[Any]:
@@ -55,6 +57,9 @@ class _Objects:
     def source(self, block: Box) -> Box:
         return block
 
+    def memory(self, block: Box, itemsize: int) -> int:
+        return (itemsize + 90) * block.size  # any voxel may be foreground
+
     def find(self, backend: Backend, block: Box, read: Reader) -> BlockCores:
         voxels = backend.xp.asarray(read(block))
         if voxels.dtype == np.float16:  # too narrow to hold every threshold
@@ -68,10 +73,15 @@ class _Objects:
         marks[inside] = mask[inside].astype(np.uint8) * _INSIDE
         return drop_specks(find_cores(backend, marks, 0, block, self.shape), _LEAST_VOXELS)
 
-    def accept(self, cores: Cores) -> Cores:
-        large = cores.select(cores.sizes >= _LEAST_VOXELS)
-        objects = large.select(large.peaks == _INSIDE)
-        if left_out := len(large.sizes) - len(objects.sizes):
-            share = 1 - objects.sizes.sum() / large.sizes.sum()
-            logger.info("Left out  %d at the faces, with %.0f%% of all objects' voxels", left_out, 100 * share)
-        return Cores(objects.sums, np.full_like(objects.peaks, 255))
+    def accept(self, batches: Iterable[Cores]) -> Iterator[Cores]:
+        left_out = their_voxels = all_voxels = 0
+        for cores in batches:
+            large = cores.select(cores.sizes >= _LEAST_VOXELS)
+            inside = large.peaks == _INSIDE
+            left_out += int((~inside).sum())
+            their_voxels += int(large.sizes[~inside].sum())
+            all_voxels += int(large.sizes.sum())
+            yield Cores(large.sums[inside], np.full_like(large.peaks[inside], 255))
+        if left_out:
+            share = 100 * their_voxels / all_voxels
+            logger.info("Left out  %d at the faces, with %.0f%% of all objects' voxels", left_out, share)

@@ -1,189 +1,205 @@
-"""The main job, from a source to a result."""
+"""The main job, from one volume to a result."""
 
+import contextlib
 import functools
 import logging
 import math
-import numbers
-import os
+import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
-from distributed import Client
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from tqdm import tqdm
 
-from bigcount.backend import Device, choose_device, get_backend
-from bigcount.blockwise.cluster import Cluster
-from bigcount.blockwise.run import Reader, Runner
-from bigcount.blockwise.tiling import Tiling, plan_tiling
-from bigcount.counting.calibrate import Calibration, calibrate
-from bigcount.counting.components import NO_CORES, BlockCores, Cores
-from bigcount.counting.gan import plan_gan
+from bigcount.backend import Device, get_backend
+from bigcount.blockwise.resume import Arrays, Saved, map_blocks
+from bigcount.blockwise.run import Reader
+from bigcount.blockwise.task import release
+from bigcount.blockwise.tiling import Tiling
+from bigcount.converting.staging import staged
+from bigcount.counting import methods
+from bigcount.counting.calibrate import find_diameter, show_diameter
+from bigcount.counting.components import BlockCores
 from bigcount.counting.merge import merge_cores
-from bigcount.counting.objects import plan_objects
-from bigcount.counting.plan import (
-    Finder,
-    Plan,
-    check_diameter,
-    check_method,
-    check_threshold,
-    choose_spacing,
-    uses_model,
-)
-from bigcount.counting.table import tabulate
-from bigcount.counting.watershed import plan_watershed
+from bigcount.counting.options import Options
+from bigcount.counting.plan import Finder, Measures, Plan
+from bigcount.counting.table import Table, to_rows
+from bigcount.counting.workforce import Workforce, input_block
 from bigcount.errors import BigcountError
-from bigcount.geometry import Box, Lengths, PerAxis, as_shape, per_axis, show
-from bigcount.io.results import FORMAT_VERSION, check_output, write_results
-from bigcount.io.sources import open_volume
+from bigcount.geometry import Box, Lengths, PerAxis, show
+from bigcount.io.results import FORMAT_VERSION, SUMMARY, TABLES, Output, claim, summary_text
+from bigcount.io.tables import WRITERS
 from bigcount.io.volume import Volume
-from bigcount.networks.weights import SHIPPED, load_model
 
-_MAX_WORKERS = 1024
+if TYPE_CHECKING:
+    import pandas as pd
+
 logger = logging.getLogger("bigcount")
 
 
 @dataclass(frozen=True, eq=False)
 class Result:
     count: int
-    nuclei: pd.DataFrame = field(repr=False)  #: the content of ``nuclei.csv``
     summary: dict[str, Any] = field(repr=False)  #: the content of ``summary.json``
+    _table: Table = field(repr=False)
+
+    @functools.cached_property
+    def nuclei(self) -> "pd.DataFrame":
+        """The content of ``nuclei.csv``. It is made on first use, since it takes five times the result's memory."""
+        import pandas as pd
+
+        return pd.concat(map(pd.DataFrame, self._table.parts()), ignore_index=True)
 
 
-def count(
-    source: Any,
-    *,
-    diameter: PerAxis | None = None,
-    spacing: PerAxis | None = None,
-    channel: str | int | None = None,
-    out: str | os.PathLike[str] | None = None,
-    method: str = "gan",
-    model: str | os.PathLike[str] | None = None,
-    threshold: float | None = None,
-    block: PerAxis | None = None,
-    device: str = "auto",
-    workers: int | None = None,
-    client: Client | None = None,
-    progress: bool = False,
+def count_volume(
+    force: Workforce, volume: Volume, options: Options, out: Path | None, estimate: PerAxis | None = None
 ) -> Result:
-    """Count the nuclei in a 3D fluorescence volume.
+    """``estimate`` is a diameter that was estimated for several volumes together."""
+    spacing_um = options.check(volume)
+    announce(volume, spacing_um, force)
+    with contextlib.ExitStack() as stack:
+        output = stack.enter_context(claim(out)) if out else None
+        run = _Run(force, volume, options, output, volume.stamp(), stack)
+        lengths, voxels = run.diameter(spacing_um, estimate)
+        measures = run.measure(voxels)
+        plan = methods.plan(volume.shape, options, voxels, measures)
+        if not plan.finder:
+            hint = "check --diameter and --channel" + ", or pass --threshold" * (options.method != "gan")
+            logger.warning("Nothing of this size stands out from the noise in %s; %s.", volume.name, hint)
 
-    Parameters
-    ----------
-    source
-        The path of a zarr array, an OME-Zarr image or a TIFF stack; or a (z, y, x) NumPy, zarr or dask array.
-    diameter
-        The width of a typical nucleus, one number or (z, y, x): in µm where the spacing is known, and in
-        voxels where it is not. By default it is estimated. ``"objects"`` needs none.
-    spacing
-        The voxel size in µm, (z, y, x). By default it is read from the file.
-    channel
-        The name or index of the nuclear stain, where there are several channels.
-    out
-        A folder for ``nuclei.csv`` and ``summary.json``. By default nothing is written.
-    method
-        ``"gan"``, or one of the classical baselines: ``"watershed"`` or ``"objects"``.
-    model
-        A weight file from ``bigcount train counter``, in place of the shipped one. ``"watershed"`` takes one
-        only to estimate the diameter, and ``"objects"`` takes none.
-    threshold
-        For ``"gan"``, the level of the distance map above which cores lie, between 0 and 1; by default, the
-        model's own. For the baselines, the least intensity of the foreground; by default, Otsu's.
-    block
-        Input voxels in a task, rounded to whole tiles. It changes memory and speed, never the answer.
-    device
-        ``"auto"``, ``"cpu"`` or ``"cuda"``.
-    workers
-        The number of threads, or of GPUs. By default, all of them.
-    client
-        A dask client to run on, in place of a local cluster.
-    progress
-        Whether to show progress bars on standard error.
+        saved = Saved(output.work, repr((run.setting, plan.finder)), run.stamp) if output else None
+        tiling = force.cut(plan, volume, options.block_shape, saved.block_shape() if saved else None)
+        rows, reused = run.find_rows(plan, tiling, saved)
+        if volume.stamp() != run.stamp:
+            raise BigcountError(f"{volume.name} changed while it was counted; once it is complete, count it again.")
 
-    Raises
-    ------
-    BigcountError
-        If the input or an option cannot be used. Nothing is written then.
-
-    Examples
-    --------
-    >>> import numpy as np
-    >>> z, y, x = np.ogrid[:32, :48, :48]
-    >>> ball = (z - 16) ** 2 + (y - 20) ** 2 + (x - 30) ** 2 < 25
-    >>> count(100 + 900 * ball, diameter=10, device="cpu")
-    Result(count=1)
-    """
-    volume = open_volume(source, channel)
-    check_method(method, has_model=model is not None, has_diameter=diameter is not None)
-    weights = load_model(SHIPPED if model is None else Path(model))
-    spacing_um = choose_spacing(volume, spacing)
-    threshold = check_threshold(method, threshold)
-    given_voxels = None if diameter is None else check_diameter(volume, spacing_um, diameter)[1]
-    asked_block = None if block is None else as_shape(map(math.ceil, per_axis("--block", block)))
-    if workers is not None and client is not None:
-        raise BigcountError("A client brings its own workers; pass either workers or client.")
-    if workers is not None and not (isinstance(workers, numbers.Integral) and 1 <= workers <= _MAX_WORKERS):
-        raise BigcountError(f"--workers must be a whole number from 1 to {_MAX_WORKERS}, not {workers}.")
-    if out is not None:
-        check_output(Path(out), volume.path)
-    chosen = client.submit(choose_device, device, pure=False).result() if client else choose_device(device)
-    _announce(volume, spacing_um, chosen)
-
-    with Cluster(device, workers, None, client).start() as runner:
-        if method == "objects":
-            calibration, plan = None, plan_objects(runner, volume, threshold, given_voxels, progress=progress)
-        else:
-            calibration = calibrate(runner, volume, weights, spacing_um, diameter, progress=progress)
-            if method == "watershed":
-                plan = plan_watershed(runner, volume, calibration, threshold)
-            else:
-                plan = plan_gan(volume, calibration, weights, threshold)
-        scale = plan.scale
-        tiling = plan_tiling(scale.model_shape, plan.tile, scale.step, asked_block or plan.usual_block, runner.slots)
-        cores = _map_cores(runner, volume, plan.finder, tiling, chosen, progress) if plan.finder else NO_CORES
-
-    nuclei = tabulate(cores, scale, spacing_um, calibration.diameter_voxels if calibration else None)
-    summary = _summarise(len(nuclei), volume, spacing_um, calibration, method, plan, tiling, chosen)
-    summary["diameter_estimated"] = calibration is not None and diameter is None
-    used = uses_model(method, has_diameter=diameter is not None)
-    summary["model"] = {"path": model and os.fspath(model), "sha256": weights.sha256} if used else None
-    if out is not None:
-        write_results(Path(out), nuclei, summary)
-    return Result(len(nuclei), nuclei, summary)
+        table = Table(rows, volume.shape, spacing_um, voxels, volume.origin)
+        summary = {
+            **_describe(len(table), volume, spacing_um),
+            "diameter": lengths and list(lengths),
+            "diameter_voxels": voxels and list(voxels),
+            "diameter_estimated": options.estimates_diameter,
+            "method": options.method,
+            "threshold": measures.threshold,
+            "model": options.model_summary,
+            "intensity": measures.intensity and asdict(measures.intensity),
+            "table": TABLES[options.table],
+            "device": force.device,
+            "blocks": tiling.block_count,
+            "blocks_reused": reused,
+            "block": list(input_block(plan, tiling)),
+            "versions": force.versions,
+        }
+        if output and saved:
+            output.write(
+                {
+                    TABLES[options.table]: lambda path: WRITERS[options.table](path, table.parts()),
+                    SUMMARY: lambda path: path.write_text(summary_text(summary)),
+                }
+            )
+            saved.drop_others(tiling.block)
+    return Result(len(table), summary, table)
 
 
-def _map_cores(runner: Runner, volume: Volume, finder: Finder, tiling: Tiling, device: Device, progress: bool) -> Cores:
-    work = functools.partial(_block_cores, finder, device)
-    pieces = ((box, [finder.source(box)]) for box in tiling.blocks())
-    finished = runner.map(volume, work, pieces)
-    # Workers finish in bursts, so the time left comes from the mean rate and not from the latest.
-    with tqdm(finished, "Counting", tiling.block_count, unit=" blocks", smoothing=0, disable=not progress) as bar:
-        return finder.accept(merge_cores([cores for _, cores in bar], tiling.shape))
+@dataclass(frozen=True)
+class _Run:
+    """The steps that read the volume. Each takes what it can from an earlier run."""
+
+    force: Workforce
+    volume: Volume
+    options: Options
+    output: Output | None
+    stamp: str | None
+    stack: contextlib.ExitStack
+
+    @property
+    def setting(self) -> object:
+        """What decides a block's result, apart from the voxels and the plan."""
+        return release(), self.force.device, self.force.versions
+
+    @functools.cached_property
+    def readable(self) -> Volume:
+        """The volume, or a decoded copy of it. A run that needs no voxels makes none."""
+        folder = self.output.work if self.output else Path(self.stack.enter_context(tempfile.TemporaryDirectory()))
+        return self.stack.enter_context(staged(self.force.runner, self.volume, folder, progress=self.options.progress))
+
+    def diameter(self, spacing_um: Lengths | None, estimate: PerAxis | None) -> tuple[Lengths | None, Lengths | None]:
+        options, runner = self.options, self.force.runner
+        diameter = options.diameter if options.diameter is not None else estimate
+        if diameter is None and options.estimates_diameter:
+            diameter = self._remember(
+                "diameter",
+                (options.weights, spacing_um),
+                lambda: find_diameter(runner, self.readable, options.weights, spacing_um, progress=options.progress),
+            )
+        if diameter is None:
+            return None, None
+        return show_diameter(self.volume, spacing_um, diameter, estimated=options.estimates_diameter)
+
+    def measure(self, diameter_voxels: Lengths | None) -> Measures:
+        options = self.options
+        measures = Measures.from_dict(
+            self._remember(
+                "measures",
+                (options.method, options.threshold, options.model_summary, diameter_voxels),
+                lambda: asdict(methods.measure(self.force.runner, self.readable, options, diameter_voxels)),
+            )
+        )
+        if intensity := measures.intensity:
+            logger.info("Levels    background %.5g, nucleus %.5g", intensity.background, intensity.nucleus)
+        return measures
+
+    def find_rows(self, plan: Plan, tiling: Tiling, saved: Saved | None) -> tuple[list[NDArray[np.void]], int]:
+        """Return the rows of the table, and how many blocks were reused."""
+        if not (finder := plan.finder):
+            return [], 0
+        work = functools.partial(find_in_block, finder, self.force.device)
+        blocks = map_blocks(self.force.runner, lambda: self.readable, tiling, work, finder.source, saved)
+        self.stack.callback(blocks.close)
+        reused = 0
+
+        def arrivals() -> Iterator[tuple[Box, BlockCores]]:
+            nonlocal reused
+            # Workers finish in bursts, so the time left comes from the mean rate and not from the latest.
+            with tqdm(
+                None, "Counting", tiling.block_count, unit=" blocks", smoothing=0, disable=not self.options.progress
+            ) as bar:
+                for box, arrays, was_saved in blocks:
+                    reused += was_saved
+                    bar.initial = reused  # which keeps them out of that rate
+                    bar.update()
+                    yield box, BlockCores.from_arrays(arrays)
+
+        rows = to_rows(finder.accept(merge_cores(arrivals(), tiling)), plan.scale)
+        if reused:
+            logger.info("Reused    %d of %d blocks from an earlier run", reused, tiling.block_count)
+        return rows, reused
+
+    def _remember(self, topic: str, key: object, find: Callable[[], Any]) -> Any:
+        if not (self.output and self.stamp):
+            return find()
+        return self.output.remember(topic, repr((self.stamp, self.setting, key)), find)
 
 
-def _block_cores(finder: Finder, device: Device, block: Box, read: Reader) -> BlockCores:
-    return finder.find(get_backend(device), block, read)
+def find_in_block(finder: Finder, device: Device, block: Box, read: Reader) -> Arrays:
+    try:
+        return finder.find(get_backend(device), block, read).to_arrays()
+    except torch.OutOfMemoryError as error:
+        raise MemoryError from error
 
 
-def _announce(volume: Volume, spacing_um: Lengths | None, device: Device) -> None:
+def announce(volume: Volume, spacing_um: Lengths | None, force: Workforce) -> None:
     channel = f", channel {volume.channel}" if volume.channel else ""
     logger.info("Volume    %s voxels (z, y, x) of %s%s", show(volume.shape), volume.dtype.name, channel)
     logger.info("Spacing   %s", f"{show(spacing_um)} µm" if spacing_um else "unknown: lengths are voxels")
-    logger.info("Device    %s", device)
+    logger.info("Device    %s, %d tasks at a time", force.device, force.runner.slots)
 
 
-def _summarise(
-    found: int,
-    volume: Volume,
-    spacing_um: Lengths | None,
-    calibration: Calibration | None,
-    method: str,
-    plan: Plan,
-    tiling: Tiling,
-    device: Device,
-) -> dict[str, Any]:
+def _describe(found: int, volume: Volume, spacing_um: Lengths | None) -> dict[str, Any]:
     voxels = math.prod(volume.shape)
     volume_mm3 = voxels * math.prod(spacing_um) / 1e9 if spacing_um else None
     return {
@@ -191,20 +207,16 @@ def _summarise(
         "count": found,
         "volume_mm3": volume_mm3,
         "density_per_mm3": found / volume_mm3 if volume_mm3 else None,
+        "voxels": voxels,
         "density_per_megavoxel": found / voxels * 1e6,
-        "input": volume.name,
-        "shape": list(volume.shape),
-        "dtype": volume.dtype.name,
+        "input": volume.source,
+        "well": volume.well,
+        "scene": volume.scene,
+        "timepoint": volume.timepoint,
         "channel": volume.channel,
+        "level": volume.level,
+        "shape": list(volume.levels[volume.level]),
+        "box": [[start, start + size] for start, size in zip(volume.origin, volume.shape, strict=True)],
+        "dtype": volume.dtype.name,
         "spacing_um": spacing_um and list(spacing_um),
-        "diameter": calibration and list(calibration.diameter),
-        "diameter_voxels": calibration and list(calibration.diameter_voxels),
-        "method": method,
-        "threshold": plan.threshold,
-        "intensity": plan.intensity and asdict(plan.intensity),
-        "device": device,
-        "blocks": tiling.block_count,
-        "blocks_reused": 0,
-        "block": [round(side * step) for side, step in zip(tiling.block, plan.scale.step, strict=True)],
-        "versions": {name: version(name) for name in ("bigcount", "torch", "numpy", "scipy", "dask", "zarr")},
     }

@@ -23,16 +23,38 @@ def seen_from(block: Box, model: Model, scale: Scale) -> Box:
 def predict(
     backend: Backend, read: Reader, block: Box, *, model: Model, scale: Scale, intensity: Intensity, tile: Shape
 ) -> Array:
-    """Return a block's distance map as uint8, on the backend's device. Beyond the volume the model sees 0."""
+    """Return a block's distance map as uint8, on the backend's device."""
+    seen = seen_from(block, model, scale)
+    image = read_resampled(backend, read, scale, seen)
+    return draw(backend, image, seen, block, model=model, intensity=intensity, tile=tile)
+
+
+def draw(
+    backend: Backend,
+    resampled: Array,
+    seen: Box,
+    block: Box,
+    *,
+    model: Model,
+    intensity: Intensity,
+    tile: Shape,
+    mask: Array | None = None,
+) -> Array:
+    """As ``predict``, from the voxels of ``seen``, which it overwrites. Beyond them the model sees 0.
+
+    Where there is a ``mask`` of the block, the map is 0 outside it.
+    """
     # Workers run side by side, and a convolution's last bits may depend on its thread count.
     torch.set_num_threads(1)
-    seen = seen_from(block, model, scale)
-    image = intensity.apply(from_dlpack(read_resampled(backend, read, scale, seen)))
+    image = intensity.apply(from_dlpack(resampled))
+    wanted = None if mask is None else from_dlpack(mask)
     generator = _generator_on(model, image.device)
     distance = image.new_zeros(block.shape, dtype=torch.uint8)
     for whole in block.snap(tile).split(tile):
         with_halo, kept = whole.grow(generator.halo), whole.intersect(block)
         known = with_halo.intersect(seen)
+        if wanted is not None and not wanted[kept.within(block)].any():
+            continue
         if (brightest := image[known.within(seen)].amax()) > 0:
             voxels = image.new_zeros(with_halo.shape)
             voxels[known.within(with_halo)] = image[known.within(seen)]
@@ -42,7 +64,7 @@ def predict(
             if model.settings.ceiling <= 255:
                 levels[levels >= model.settings.ceiling] = 0
             distance[kept.within(block)] = levels[kept.within(whole)]
-    return backend.xp.from_dlpack(distance)
+    return backend.xp.from_dlpack(distance if wanted is None else distance.mul_(wanted))
 
 
 def _glare(voxels: torch.Tensor, diameter: float) -> torch.Tensor:

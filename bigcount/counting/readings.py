@@ -57,10 +57,10 @@ def blobs_in(windows: list[Window]) -> Blobs:
     return Blobs.join(reading.blobs for reading in _readings(windows))
 
 
-def noise_in(windows: list[Window]) -> float:
-    """Return σ of the noise, averaged over one nucleus."""
+def noise_in(windows: list[Window], share: float = 0.75) -> float:
+    """Return σ of the noise, averaged over one nucleus, that a ``share`` of the voxels does not exceed."""
     readings = _readings(windows)
-    return weighted_quantile([reading.noise for reading in readings], 0.75, [reading.voxels for reading in readings])
+    return weighted_quantile([reading.noise for reading in readings], share, [reading.voxels for reading in readings])
 
 
 def estimate_intensity(windows: list[Window]) -> Intensity | None:

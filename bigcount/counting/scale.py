@@ -88,13 +88,12 @@ def is_usable(voxels: Array) -> Array:
 def read_resampled(backend: Backend, read: Reader, scale: Scale, box: Box) -> Array:
     """Return a box of the model's grid as float32. Voxels that are NaN or infinite are left out of each mean."""
     source = scale.source(box)
-    planes = max(_SLAB_VOXELS // math.prod(source.shape[1:]), 1)
     xp = backend.xp
     values = xp.empty((source.shape[0], *box.shape[1:]), np.float32)
     missing = None
-    for slab in _slabs(source, planes):
+    for slab in slabs(source):
         voxels = xp.asarray(read(slab))
-        for part in _slabs(slab, max(backend.batch_voxels // math.prod(source.shape[1:]), 1)):
+        for part in slabs(slab, backend.batch_voxels):
             floats, where = voxels[part.within(slab)], part.within(source)[0]
             if floats.dtype.kind == "f" and not (usable := is_usable(floats)).all():
                 floats = xp.where(usable, floats, 0)
@@ -109,7 +108,17 @@ def read_resampled(backend: Backend, read: Reader, scale: Scale, box: Box) -> Ar
     return image
 
 
-def _slabs(box: Box, planes: int) -> Iterator[Box]:
+def resampling_bytes(scale: Scale, box: Box, itemsize: int) -> int:
+    """Return the most that ``read_resampled`` holds. Two slabs overlap, and floats may need a mask."""
+    source = scale.source(box)
+    held = min(source.size, 2 * max(_SLAB_VOXELS, math.prod(source.shape[1:])))
+    copies = 2 if itemsize >= 4 else 1
+    return itemsize * held + 4 * copies * (source.shape[0] * math.prod(box.shape[1:]) + 3 * box.size)
+
+
+def slabs(box: Box, voxels: int | None = None) -> Iterator[Box]:
+    """Cut a box into runs of planes with about ``voxels`` each, by default as many as may be read at once."""
+    planes = max((voxels or _SLAB_VOXELS) // math.prod(box.shape[1:]), 1)
     for first in range(box.start[0], box.stop[0], planes):
         yield Box((first, *box.start[1:]), (min(first + planes, box.stop[0]), *box.stop[1:]))
 

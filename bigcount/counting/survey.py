@@ -23,14 +23,19 @@ USUAL_DIAMETER = (8, 12, 12)  # voxels; a survey at this size also meets far sma
 _FIRST_ROUND, _LARGEST_ROUND = 32, 4096  # windows
 _ENOUGH_BLOBS = 200
 _ENOUGH_WINDOWS = 1024  # for a sample that has met any blob at all
+_HURRIED_WINDOWS = 256
 _TASK_VOXELS = 2**24
 
 Seen = TypeVar("Seen")
 Look = Callable[[NDArray[Any], Box], Seen]  # takes a window's voxels and its place
 
 
-def survey(runner: Runner, volume: Volume, diameter: Lengths, advance: Callable[[int], object]) -> list[Window]:
-    """Return the sample. It holds no blob only if nothing in the whole volume stands out from its noise."""
+def survey(
+    runner: Runner, volume: Volume, diameter: Lengths, advance: Callable[[int], object], *, hurry: bool = False
+) -> list[Window]:
+    """Return the sample. It holds no blob only if nothing stands out from the noise, or in a ``hurry``."""
+    if volume.is_blank():
+        return []
     sample: dict[Box, Window] = {}
     seen = 0
     for boxes in _rounds(volume.shape, diameter):
@@ -39,7 +44,7 @@ def survey(runner: Runner, volume: Volume, diameter: Lengths, advance: Callable[
             advance(len(windows))
         seen += len(boxes)
         blobs = len(blobs_in(list(sample.values())))
-        if blobs >= (1 if seen >= _ENOUGH_WINDOWS else _ENOUGH_BLOBS):
+        if blobs >= (1 if seen >= _ENOUGH_WINDOWS else _ENOUGH_BLOBS) or (hurry and seen >= _HURRIED_WINDOWS):
             break
         if not blobs and len(sample) > _LARGEST_ROUND:
             sample.clear()

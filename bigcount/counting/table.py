@@ -1,25 +1,74 @@
-"""Whole cores become the table of nuclei."""
+"""Whole cores become the table of nuclei, which is held at 13 bytes a row and spelled out part by part."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import pandas as pd
+from numpy.typing import NDArray
 
 from bigcount.counting.components import Cores
 from bigcount.counting.scale import Scale
-from bigcount.geometry import Lengths
+from bigcount.geometry import Lengths, Shape
+from bigcount.io.tables import Columns
 
+ROW = np.dtype([("z", np.uint32), ("y", np.uint32), ("x", np.uint32), ("peak", np.uint8)])
+_PER_VOXEL = 100  # positions are in hundredths
+LONGEST_SIDE = 2**32 // _PER_VOXEL
+_PART_ROWS = 2**18
 _TOUCHING = 0.6  # diameters from a face: the radius of a nucleus a little larger than the typical one
 
 
-def tabulate(cores: Cores, scale: Scale, spacing_um: Lengths | None, diameter_voxels: Lengths | None) -> pd.DataFrame:
-    """Number cores by position."""
-    scores = (cores.peaks / 255).round(3)
-    centres = scale.to_input(cores.centres).round(2)
-    order = np.lexsort((scores, *centres.T[::-1]))
-    centres, scores = centres[order], scores[order]
+@dataclass(frozen=True, eq=False)
+class Table:
+    batches: list[NDArray[np.void]]  #: of ``ROW``, each sorted by z
+    shape: Shape
+    spacing_um: Lengths | None
+    diameter_voxels: Lengths | None
+    origin: Shape = (0, 0, 0)  #: of the counted box, in its file
 
-    columns = {"id": np.arange(1, len(centres) + 1), **dict(zip("zyx", centres.T, strict=True))}
-    if spacing_um:
-        columns |= zip(("z_um", "y_um", "x_um"), (centres * spacing_um).round(4).T, strict=True)
-    to_face = np.minimum(centres, np.array(scale.input_shape) - 1 - centres)
-    touches = (to_face <= _TOUCHING * np.array(diameter_voxels or 0)).any(axis=1)
-    return pd.DataFrame({**columns, "score": scores, "touches_face": touches})
+    def __len__(self) -> int:
+        return sum(map(len, self.batches))
+
+    def parts(self, rows: int = _PART_ROWS) -> Iterator[Columns]:
+        """Yield the columns in order of position, about ``rows`` at a time, and at least once."""
+        # Parts are ranges of z, so each is sorted alone and the time grows in proportion to the rows.
+        step = max(rows // 256, 1)
+        sample = np.sort(np.concatenate([np.empty(0, np.uint32), *(batch["z"][::step] for batch in self.batches)]))
+        cuts = np.unique(sample[rows // step :: rows // step])
+        bounds = [np.r_[0, np.searchsorted(batch["z"], cuts), len(batch)] for batch in self.batches]
+        first = 1
+        for start, stop in itertools.pairwise(range(len(cuts) + 2)):
+            pieces = [batch[at[start] : at[stop]] for batch, at in zip(self.batches, bounds, strict=True)]
+            part = np.frombuffer(b"".join(piece.data for piece in pieces), ROW)
+            yield self._spell(part.take(np.lexsort((_pair(part, "x", "peak"), _pair(part, "z", "y")))), first)
+            first += len(part)
+
+    def _spell(self, rows: NDArray[np.void], first: int) -> Columns:
+        columns: dict[str, NDArray[Any]] = {"id": np.arange(first, first + len(rows))}
+        touches = np.zeros(len(rows), bool)
+        for axis, size, origin, across in zip(
+            "zyx", self.shape, self.origin, self.diameter_voxels or (0, 0, 0), strict=True
+        ):
+            along = rows[axis] / _PER_VOXEL
+            touches |= np.minimum(along, size - 1 - along) <= _TOUCHING * across
+            columns[axis] = (along + origin).round(2)
+        for axis, step in zip("zyx", self.spacing_um or (), strict=False):
+            columns[f"{axis}_um"] = (columns[axis] * step).round(4)
+        return columns | {"score": (rows["peak"] / 255).round(3), "touches_face": touches}
+
+
+def to_rows(batches: Iterable[Cores], scale: Scale) -> list[NDArray[np.void]]:
+    return [_rows(cores, scale) for cores in batches]
+
+
+def _rows(cores: Cores, scale: Scale) -> NDArray[np.void]:
+    rows = np.empty(len(cores.peaks), ROW)
+    rows["z"], rows["y"], rows["x"] = np.rint(scale.to_input(cores.centres) * _PER_VOXEL).T
+    rows["peak"] = cores.peaks
+    return rows.take(rows["z"].argsort())
+
+
+def _pair(rows: NDArray[np.void], major: str, minor: str) -> NDArray[np.uint64]:
+    return np.asarray(rows[major].astype(np.uint64) << 32 | rows[minor])

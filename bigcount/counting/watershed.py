@@ -7,8 +7,8 @@ on which nuclei are round and ``_DIAMETER`` wide; resampling onto it takes care 
 
 import functools
 import itertools
-import logging
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,14 @@ from numpy.typing import NDArray
 from bigcount.backend import Array, Backend, get_backend
 from bigcount.blockwise.run import Reader, Runner
 from bigcount.blockwise.tiling import choose_tile
-from bigcount.counting.calibrate import Calibration
-from bigcount.counting.components import BlockCores, Cores, find_cores
+from bigcount.counting.components import NO_BLOCK_CORES, BlockCores, Cores, find_cores
 from bigcount.counting.levels import measure_levels
 from bigcount.counting.otsu import default_threshold
-from bigcount.counting.plan import Plan
-from bigcount.counting.scale import Scale, read_resampled
+from bigcount.counting.plan import Measures, Plan
+from bigcount.counting.readings import Window
+from bigcount.counting.scale import Scale, read_resampled, resampling_bytes
 from bigcount.counting.survey import sample_windows
-from bigcount.geometry import Box, Lengths, as_shape
+from bigcount.geometry import Box, Lengths, Shape, as_shape
 from bigcount.io.volume import Volume
 
 _DIAMETER = 10
@@ -38,26 +38,28 @@ _MARKER_HALO = _DEEPEST + _FINE[1] + _APART + 1
 _HALO = _FINE[1] + _BROAD[1] + _HOLE + _MARKER_HALO
 _PIECE = 160  # the longest side of one distance transform, without its margins
 _OTSU_WINDOWS = 32
-logger = logging.getLogger("bigcount")
 
 
-def plan_watershed(runner: Runner, volume: Volume, calibration: Calibration, threshold: float | None) -> Plan:
-    diameter, intensity = calibration.diameter_voxels, calibration.intensity
-    scale = Scale.fit(volume.shape, diameter, _DIAMETER)
+def measure_watershed(
+    runner: Runner, volume: Volume, diameter: Lengths, windows: list[Window], measures: Measures
+) -> Measures:
+    """Add the ground and the default threshold to what the survey's ``windows`` gave."""
+    if not measures.intensity:
+        return measures
+    levels = measure_levels(runner, volume, diameter, windows)
+    ground, threshold = levels.ground if levels else measures.intensity.background, measures.threshold
+    if threshold is None and levels:
+        look = functools.partial(_filtered_values, diameter, ground)
+        threshold = default_threshold(sample_windows(runner, volume, diameter, _OTSU_WINDOWS, look), levels)
+    return replace(measures, threshold=threshold, ground=ground)
+
+
+def plan_watershed(shape: Shape, diameter: Lengths, measures: Measures) -> Plan:
+    scale = Scale.fit(shape, diameter, _DIAMETER)
     finder = None
-    if intensity:
-        levels = measure_levels(runner, volume, diameter, calibration.windows)
-        ground = levels.ground if levels else intensity.background
-        if threshold is None and levels:
-            look = functools.partial(_filtered_values, diameter, ground)
-            threshold = default_threshold(sample_windows(runner, volume, diameter, _OTSU_WINDOWS, look), levels)
-        if threshold is None:
-            logger.warning(
-                "Nothing stands out clearly enough to choose a threshold; check --diameter, or pass --threshold."
-            )
-        else:
-            finder = _Watershed(scale, ground, threshold)
-    return Plan(scale, choose_tile(scale.model_shape, scale.step, 1), threshold, intensity, finder)
+    if measures.intensity and measures.threshold is not None:
+        finder = _Watershed(scale, measures.ground, measures.threshold)
+    return Plan(scale, choose_tile(scale.model_shape, scale.step, 1), finder)
 
 
 def _filtered_values(diameter: Lengths, ground: float, voxels: NDArray[Any], window: Box) -> NDArray[Any]:
@@ -76,15 +78,25 @@ class _Watershed:
     def source(self, block: Box) -> Box:
         return self.scale.source(self._around(block, _HALO))
 
+    def memory(self, block: Box, itemsize: int) -> int:
+        seen = self._around(block, _HALO)
+        piece = min(seen.size, (_PIECE + 2 * _DEEPEST) ** 3)
+        return max(resampling_bytes(self.scale, seen, itemsize), 32 * seen.size, 10 * seen.size + 60 * piece)
+
     def find(self, backend: Backend, block: Box, read: Reader) -> BlockCores:
         seen, near = self._around(block, _HALO), self._around(block, _MARKER_HALO)
-        image = _filter(backend, read_resampled(backend, read, self.scale, seen), self.ground)
+        image = read_resampled(backend, read, self.scale, seen)
+        # The filter at most doubles a rise above the ground. The margin is for rounding.
+        brightest = max(float(image.max()), self.ground)
+        if 2 * brightest - self.ground + 1e-4 * (abs(brightest) + abs(self.ground)) < self.threshold:
+            return NO_BLOCK_CORES
+        image = _filter(backend, image, self.ground)
         mask = _close_holes(backend, image >= self.threshold)[near.within(seen)]
         markers = _markers(backend, _smooth(backend, _depth(backend, mask), *_FINE))
         return find_cores(backend, markers[block.within(near)], 0, block, self.scale.model_shape)
 
-    def accept(self, cores: Cores) -> Cores:
-        return cores
+    def accept(self, batches: Iterable[Cores]) -> Iterator[Cores]:
+        return iter(batches)
 
     def _around(self, block: Box, halo: int) -> Box:
         return block.grow(halo).intersect(Box.of(self.scale.model_shape))

@@ -13,9 +13,10 @@ from bigcount.errors import BigcountError
 from bigcount.evaluation.labels import Labels, measure_labels
 from bigcount.geometry import Lengths, Shape, as_lengths, as_shape
 from bigcount.io.points import Points, as_points, read_points
-from bigcount.io.results import SUMMARY, TABLE
+from bigcount.io.results import SUMMARY, TABLES
 from bigcount.io.sources import open_volume
 
+TABLE = TABLES["csv"]
 _VOLUME_SUFFIXES = (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".zip")
 
 
@@ -56,7 +57,12 @@ def open_nuclei(source: Any, name: str, marker_channels: int) -> Nuclei:
 
 
 def _read_results(folder: Path) -> Nuclei:
-    points = read_points(folder / TABLE)
+    parquet = folder / TABLES["parquet"]
+    points = (
+        as_points(str(parquet), pd.read_parquet(parquet, columns=list("zyx")))
+        if parquet.is_file()
+        else read_points(folder / TABLE)
+    )
     try:
         return _counted(Points(str(folder), points.zyx, points.in_um), json.loads((folder / SUMMARY).read_bytes()))
     except (KeyError, TypeError, ValueError) as error:

@@ -1,48 +1,142 @@
-"""The output folder: results appear whole, and replace only what bigcount itself wrote."""
+"""The output folder: one run at a time, results that appear whole, and none that replace a user's file."""
 
+import contextlib
 import hashlib
+import itertools
 import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
+import filelock
 
-from bigcount.errors import BigcountError
-from bigcount.io.atomic import replacing, require_outside, require_writable
+from bigcount.errors import BigcountError, FatalError
+from bigcount.io.atomic import require_outside, require_writable
 
 FORMAT_VERSION = 1
-TABLE, SUMMARY = "nuclei.csv", "summary.json"
-_LEDGER = ".bigcount-files"  # the SHA-256 of each file that bigcount wrote here, one a line
+SUMMARY, COUNTS = "summary.json", "counts.csv"
+TABLES = {"csv": "nuclei.csv", "parquet": "nuclei.parquet"}
+WORK = ".bigcount"
+_RESULTS = (SUMMARY, COUNTS, *TABLES.values())  # those that give a total come first
+_LEDGER = "written"  # the SHA-256 of each result that bigcount wrote here, one a line
 
 
-def check_output(out: Path, source: Path | None = None) -> None:
+def check_output(out: Path, *sources: Path | None) -> None:
     """Refuse a folder that cannot take a result, or where one would harm the input or the user's own files."""
-    require_outside(out, source)
-    require_writable(out / SUMMARY)
-    ours = (out / _LEDGER).read_text().split() if (out / _LEDGER).is_file() else []
-    for path in (out / TABLE, out / SUMMARY):
-        if path.exists() and not (path.is_file() and _digest(path) in ours):
-            raise BigcountError(
-                f"{path} was edited or was not written by bigcount; move it, or choose another folder with -o."
-            )
+    for source in sources:
+        require_outside(out, source)
+    require_writable(out / WORK / _LEDGER)
+    _own_results(out)
 
 
-def write_results(out: Path, nuclei: pd.DataFrame, summary: dict[str, Any]) -> None:
-    """Write both files. The summary goes first and comes last, so it never describes another run's table."""
-    check_output(out)
-    out.mkdir(parents=True, exist_ok=True)
-    with replacing(out / SUMMARY) as new_summary, replacing(out / TABLE) as new_table:
-        nuclei.to_csv(new_table, index=False, lineterminator="\n")
-        new_summary.write_text(summary_text(summary))
-        with (out / _LEDGER).open("a") as ledger:
-            ledger.write(f"{_digest(new_table)}\n{_digest(new_summary)}\n")
-        (out / SUMMARY).unlink(missing_ok=True)
+@dataclass(frozen=True)
+class Output:
+    """A folder that this run alone may write to."""
+
+    path: Path
+
+    @property
+    def work(self) -> Path:
+        """What a later run can use to go on."""
+        return self.path / WORK
+
+    def write(self, writers: Mapping[str, Callable[[Path], object]]) -> None:
+        """Replace the results. A total goes first and comes last, so it never stands by another run's table."""
+        new = {}
+        for name, write in writers.items():
+            write(draft := self._draft(name))
+            _sync(draft)
+            new[name] = _digest(draft)
+        with (self.work / _LEDGER).open("a") as ledger:
+            ledger.write("".join(f"\n{digest}" for digest in new.values()))  # a killed run may have left half a line
+        _sync(self.work / _LEDGER)
+
+        old = _own_results(self.path)
+        kept = {name for name in TABLES.values() if name in new and new[name] == old.get(name)}
+        for name in _RESULTS:
+            if name not in kept:
+                (self.path / name).unlink(missing_ok=True)
+        for name in reversed(_RESULTS):
+            if name in new and name not in kept:
+                self._draft(name).replace(self.path / name)
+
+    def remember(self, topic: str, key: str, find: Callable[[], Any]) -> Any:
+        """Return what ``find`` gave an earlier run with this ``key``, or else call it. Its value must suit JSON."""
+        if (known := self.recall(topic)) and known[0] == key:
+            return known[1]
+        self.note(topic, [key, value := find()])
+        return value
+
+    def recall(self, topic: str) -> Any:
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return json.loads((self.work / f"{topic}.json").read_bytes())
+        return None
+
+    def note(self, topic: str, value: Any) -> None:
+        (self.work / f"{topic}.json").write_text(json.dumps(value))  # half of it would be no JSON
+
+    def _draft(self, name: str) -> Path:
+        return self.work / f"{name}.partial"
+
+
+@contextlib.contextmanager
+def claim(out: Path) -> Iterator[Output]:
+    """Lock a folder until the run ends, however it ends. A run that has saved nothing leaves nothing."""
+    output = Output(out)
+    made = list(itertools.takewhile(lambda path: not path.exists(), [output.work, *output.work.parents]))
+    try:
+        output.work.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(output.work / "lock", blocking=False):
+            try:
+                yield output
+            finally:
+                for draft in output.work.glob("*.partial"):
+                    draft.unlink()
+                if made and not any(path.stat().st_size for path in output.work.iterdir() if path.name != "lock"):
+                    shutil.rmtree(output.work, ignore_errors=True)
+    except filelock.Timeout as error:
+        raise BigcountError(
+            f"Another run is writing to {out}; let it end, or choose another folder with -o."
+        ) from error
+    except OSError as error:
+        if not error.errno or isinstance(error, ConnectionError):  # dask's, and not the disk's
+            raise
+        raise FatalError(
+            f"Cannot write to {out} ({os.strerror(error.errno)}); put that right and run the same command again, "
+            "which keeps the finished blocks."
+        ) from error
+    finally:
+        for folder in made[1:]:
+            with contextlib.suppress(OSError):  # it is not empty
+                folder.rmdir()
 
 
 def summary_text(summary: dict[str, Any]) -> str:
     return json.dumps(summary, indent=2) + "\n"
 
 
+def _own_results(out: Path) -> dict[str, str]:
+    """Return the digest of each result in a folder, and refuse one that is not bigcount's."""
+    ledger = out / WORK / _LEDGER
+    ours = ledger.read_text(errors="replace").split() if ledger.is_file() else []
+    found = {name: _digest(out / name) if (out / name).is_file() else "" for name in _RESULTS if (out / name).exists()}
+    for name, digest in found.items():
+        if digest not in ours:
+            raise BigcountError(
+                f"{out / name} was edited or was not written by bigcount; move it, or choose another folder with -o."
+            )
+    return found
+
+
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _sync(path: Path) -> None:
+    """Without this, a host that crashes may keep a file's new name and lose its content."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())

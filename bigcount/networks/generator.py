@@ -18,9 +18,10 @@ class Generator(nn.Module):
     #: The sides of an output are multiples of this.
     stride = 4
 
-    def __init__(self, *, halo: int) -> None:
+    def __init__(self, *, halo: int, bytes_per_voxel: int) -> None:
         super().__init__()
         self.halo = halo
+        self.bytes_per_voxel = bytes_per_voxel  #: the most memory that a tile takes, for each voxel with its halo
         self.padded = True
 
     def for_tiles(self) -> Self:
@@ -60,7 +61,7 @@ class FoldedGenerator(Generator):
     """
 
     def __init__(self, *, fine: int, coarse: int, depth: int) -> None:
-        super().__init__(halo=5 + 4 * depth)
+        super().__init__(halo=5 + 4 * depth, bytes_per_voxel=16 + 3 * fine + coarse // 4)
         self.encode = nn.Sequential(_unit(8, fine, 2), _unit(fine, fine, 3))
         self.middle = nn.Sequential(_unit(fine, coarse, 2, stride=2), *(_unit(coarse, coarse, 3) for _ in range(depth)))
         self.up = nn.Linear(coarse, 8 * fine)
@@ -82,7 +83,7 @@ class PlainGenerator(Generator):
     """The paper's (figure 2a): ``depth`` 3³ convolutions of ``width`` channels at full resolution, then a head."""
 
     def __init__(self, *, width: int, depth: int) -> None:
-        super().__init__(halo=depth)
+        super().__init__(halo=depth, bytes_per_voxel=16 + 12 * max(width, 16))
         self.layers = nn.Sequential(*(_unit(width if level else 1, width, 3) for level in range(depth)))
         self.head = _head(width, 1)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
+import pickle
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -51,9 +53,27 @@ PAPER = Settings(network="plain", fine=8, depth=6, diameter=12, threshold=45.5 /
 
 @dataclass(frozen=True)
 class Model:
-    generator: Generator = field(compare=False)
+    generator: Generator = field(compare=False, repr=False)
     settings: Settings
     sha256: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Travel as one buffer of safetensors, which a runner sends once however many tasks need it."""
+        return _rebuild, (pickle.PickleBuffer(self._tensors), self.settings, self.sha256)
+
+    @functools.cached_property
+    def _tensors(self) -> bytes:
+        return safetensors.torch.save({k: v.contiguous() for k, v in self.generator.state_dict().items()})
+
+
+def _rebuild(tensors: bytes, settings: Settings, sha256: str) -> Model:
+    return Model(_build(settings, safetensors.torch.load(bytes(tensors))), settings, sha256)
+
+
+def _build(settings: Settings, tensors: dict[str, Tensor]) -> Generator:
+    generator = settings.build()
+    generator.load_state_dict(tensors)
+    return generator.eval()
 
 
 def write_tensors(path: Path, kind: str, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
@@ -90,11 +110,10 @@ def load_model(path: Path = SHIPPED) -> Model:
     tensors, header = read_tensors(path, "model")
     try:
         settings = Settings(**header["settings"])
-        generator = settings.build()
-        generator.load_state_dict(tensors)
+        generator = _build(settings, tensors)
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise not_usable(path, "model") from error
-    return Model(generator.eval(), settings, hashlib.sha256(path.read_bytes()).hexdigest())
+    return Model(generator, settings, hashlib.sha256(path.read_bytes()).hexdigest())
 
 
 def not_usable(path: Path, kind: str) -> BigcountError:

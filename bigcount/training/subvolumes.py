@@ -14,10 +14,10 @@ from torch import Tensor
 from bigcount.backend import get_backend
 from bigcount.blockwise.cluster import Cluster
 from bigcount.blockwise.run import Reader
-from bigcount.counting.calibrate import calibrate
+from bigcount.counting.calibrate import find_diameter, sample_intensity, show_diameter
 from bigcount.counting.components import find_cores
 from bigcount.counting.intensity import Intensity
-from bigcount.counting.plan import choose_spacing
+from bigcount.counting.options import choose_spacing
 from bigcount.counting.predict import predict, seen_from
 from bigcount.counting.readings import blobs_in
 from bigcount.counting.scale import Scale, read_resampled
@@ -75,19 +75,21 @@ def pick_subvolumes(
     spacing_um = choose_spacing(volume, spacing)
     too_empty = f"{volume.name} is too empty to learn from"
     with Cluster("cpu").start() as runner:
-        found = calibrate(runner, volume, model, spacing_um, diameter, progress=progress)
-        extent = np.divide(volume.shape, found.diameter_voxels)
+        lengths = find_diameter(runner, volume, model, spacing_um, progress=progress) if diameter is None else diameter
+        diameter_voxels = show_diameter(volume, spacing_um, lengths, estimated=diameter is None)[1]
+        windows, intensity = sample_intensity(runner, volume, diameter_voxels, progress=progress)
+        extent = np.divide(volume.shape, diameter_voxels)
         if (extent < _LEAST_EXTENT).any():
             raise BigcountError(
                 f"{volume.name} is too small to learn from: it spans {show(extent.round(1))} nuclei and needs "
                 f"{show(_LEAST_EXTENT)}; give a larger volume, or check --diameter."
             )
-        if not found.intensity:
+        if not intensity:
             raise BigcountError(f"{too_empty}: nothing stands out from its noise; check --channel and --diameter.")
-        scale = Scale.fit(volume.shape, found.diameter_voxels, model.settings.diameter)
-        boxes = _busiest(blobs_in(found.windows).places / scale.step, (_DEPTH, side, side), scale.model_shape)
+        scale = Scale.fit(volume.shape, diameter_voxels, model.settings.diameter)
+        boxes = _busiest(blobs_in(windows).places / scale.step, (_DEPTH, side, side), scale.model_shape)
         pieces = ((box, [scale.source(seen_from(box, model, scale))]) for box in boxes)
-        read = dict(runner.map(volume, functools.partial(_read, model, scale, found.intensity), pieces))
+        read = dict(runner.map(volume, functools.partial(_read, model, scale, intensity), pieces))
 
     subvolumes = [read[box] for box in boxes if len(read[box].centres)]
     # Boxes overlap at the far faces, where a nucleus must not count twice.

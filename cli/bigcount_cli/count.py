@@ -1,18 +1,20 @@
 """``bigcount count``"""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import click
 
-import bigcount
+from bigcount import BigcountError
 from bigcount_cli import options
 
 
 @click.command()
-@click.argument("source", metavar="INPUT", type=click.Path())
-@click.option("-o", "--out", required=True, type=click.Path(path_type=Path), help="Folder for the results.")
+@click.argument("sources", metavar="INPUT...", nargs=-1, required=True, type=click.Path(readable=False))
+@click.option("-o", "--out", type=click.Path(path_type=Path), help="Folder for the results.  [required]")
 @options.volume
+@options.selection
 @click.option(
     "--method",
     type=click.Choice(["gan", "watershed", "objects"], case_sensitive=False),
@@ -27,17 +29,70 @@ from bigcount_cli import options
     help="Level of the cores from 0 to 1, or for a baseline an intensity.  [default: the model's, or Otsu's]",
 )
 @click.option(
+    "--table",
+    type=click.Choice(["csv", "parquet"], case_sensitive=False),
+    default="csv",
+    show_default=True,
+    help="Format of the table of nuclei.",
+)
+@click.option(
     "--block", metavar="Z,Y,X", callback=options.per_axis, help="Input voxels in a task, rounded to whole tiles."
 )
 @options.device
 @click.option("--workers", type=int, help="Number of threads, or of GPUs.  [default: all]")
-@click.option("--json", "as_json", is_flag=True, help="Print summary.json in place of the count.")
-def count(source: str, as_json: bool, **others: Any) -> None:
-    """Count the nuclei in a zarr array, an OME-Zarr image or a TIFF stack.
+@click.option("--scheduler", metavar="ADDRESS|FILE", help="A dask scheduler to run on.  [default: this host alone]")
+@click.option(
+    "--wait", metavar="SECONDS", default=30.0, help="How long to wait for a scheduler or a worker.  [default: 30]"
+)
+@click.option("--dry-run", is_flag=True, help="Print the blocks, memory, output size and time, and count nothing.")
+@click.option("--json", "as_json", is_flag=True, help="Print summary.json, or the plan, as JSON.")
+def count(sources: tuple[str, ...], out: Path | None, dry_run: bool, as_json: bool, **others: Any) -> None:
+    """Count the nuclei in files, folders, plates or time series.
 
-    Writes nuclei.csv and summary.json to the output folder.
+    One volume gives nuclei.csv and summary.json in the output folder. Several give a folder each, and counts.csv.
+    Run the same command again to finish a count that was stopped.
     """
-    from bigcount.io.results import summary_text
+    if not (out or dry_run):
+        raise click.UsageError("Missing option '-o' / '--out'.")
+    from bigcount.counting.api import Job
 
-    result = bigcount.count(source, progress=True, **others)
-    click.echo(summary_text(result.summary) if as_json else f"{result.count} nuclei\n", nl=False)
+    job = Job.prepare(sources, out, others | {"progress": True})
+    if dry_run:
+        plan = job.forecast()
+        click.echo(json.dumps(plan, indent=2) if as_json else _describe(plan))
+    elif len(job.entries) == 1:
+        result = job.count_one()
+        click.echo(json.dumps(result.summary, indent=2) if as_json else f"{result.count} nuclei")
+    else:
+        batch = job.count_each()
+        lines = (f"{row['count']} nuclei in {row['folder']}" for row in batch.rows if not row["error"])
+        click.echo(json.dumps(batch.summaries, indent=2) if as_json else "\n".join(lines))
+        if batch.failures:
+            raise BigcountError(
+                f"{batch.failures} of {len(batch.rows)} volumes have no count; {out}/counts.csv says why."
+            )
+
+
+def _describe(plan: dict[str, Any]) -> str:
+    from dask.utils import format_time
+
+    from bigcount.geometry import show, show_bytes
+
+    free = plan["output_bytes_available"]
+    lines = [
+        f"Volumes   {plan['volumes']:,}, of {plan['voxels']:,} voxels in all",
+        f"Diameter  {show(plan['diameter_voxels'])} voxels" + " (assumed; pass --diameter)" * plan["diameter_assumed"],
+        f"Blocks    {plan['blocks']:,}, of {show(plan['block'])} voxels",
+        f"Memory    {show_bytes(plan['worker_bytes'])} per worker of {plan['worker_threads']} threads, "
+        f"which has {show_bytes(plan['worker_bytes_available'])}",
+        "If all of it is dense tissue:",
+        f"Nuclei    {plan['nuclei']:,}; the client holds up to {show_bytes(plan['client_bytes'])} of rows",
+        f"Output    {show_bytes(plan['output_bytes'])}" + (f", with {show_bytes(free)} free" if free else ""),
+        f"Time      {format_time(plan['seconds'])} with {plan['tasks_at_once']} tasks at a time on {plan['device']}, "
+        f"of which {format_time(plan['reading_seconds'])} is reading",
+    ]
+    if plan["scratch_bytes"]:
+        lines.append(f"A decoded copy of {show_bytes(plan['scratch_bytes'])} lies in the output folder meanwhile.")
+    if plan["sufficient_level"] is not None:
+        lines.append(f"Nuclei are still wide enough at --level {plan['sufficient_level']}, which has less to read.")
+    return "\n".join(lines)

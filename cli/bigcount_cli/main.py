@@ -3,6 +3,7 @@
 import atexit
 import gc
 import logging
+import signal
 import sys
 
 import click
@@ -14,6 +15,8 @@ from bigcount_cli.demo import demo
 from bigcount_cli.evaluate import evaluate
 from bigcount_cli.synth import synth
 from bigcount_cli.train import train
+
+_UNFINISHED = "before the result was written; to finish, run the same command again."
 
 
 @click.group(
@@ -32,6 +35,7 @@ def main() -> None:
     logger = logging.getLogger("bigcount")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, _terminate)
     try:
         cli.main(standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
@@ -42,7 +46,18 @@ def main() -> None:
     except (bigcount.BigcountError, OSError) as error:
         _fail(str(error), 1)
     except click.Abort:
-        _fail("Interrupted before the result was written; to finish, run the same command again.", 130)
+        _fail(f"Interrupted {_UNFINISHED}", 128 + signal.SIGINT)
+    except _Terminated:
+        _fail(f"Terminated {_UNFINISHED}", 128 + signal.SIGTERM)
+
+
+class _Terminated(BaseException):
+    """Like Ctrl-C, this passes every handler of errors and closes what is open."""
+
+
+def _terminate(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one ends the process at once
+    raise _Terminated
 
 
 def _fail(message: str, status: int) -> None:

@@ -4,18 +4,19 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from bigcount.backend import get_backend
+from bigcount.blockwise.tiling import Tiling
 from bigcount.counting.components import find_cores
 from bigcount.counting.merge import merge_cores
 from bigcount.geometry import Box
 
 
-def cores_of(device, distance, level, block, seed=0):
+def cores_of(device, distance, level, block, seed=0, batch=0):
     backend = get_backend(device)
     boxes = list(Box.of(distance.shape).split(block))
     np.random.default_rng(seed).shuffle(boxes)
     parts = [find_cores(backend, backend.xp.asarray(distance[b.slices]), level, b, distance.shape) for b in boxes]
-    cores = merge_cores(parts, distance.shape)
-    return sorted(np.column_stack([cores.sums, cores.peaks]).tolist())
+    batches = merge_cores(zip(boxes, parts, strict=True), Tiling(distance.shape, block, block), batch)
+    return sorted(row for cores in batches for row in np.column_stack([cores.sums, cores.peaks]).tolist())
 
 
 @settings(max_examples=60)
@@ -24,8 +25,9 @@ def cores_of(device, distance, level, block, seed=0):
     block=st.tuples(*[st.integers(1, 8)] * 3),
     level=st.integers(200, 255),
     seed=st.integers(0, 1000),
+    batch=st.sampled_from([0, 30, 10**6]),
 )
-def test_merged_blocks_equal_the_components_of_the_whole(device, shape, block, level, seed):
+def test_merged_blocks_equal_the_components_of_the_whole(device, shape, block, level, seed, batch):
     distance = np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
     labels, count = ndimage.label(distance > level, np.ones((3, 3, 3)))
     expected = []
@@ -33,7 +35,7 @@ def test_merged_blocks_equal_the_components_of_the_whole(device, shape, block, l
         heights = distance[labels == label].astype(int)
         weights = heights - level
         expected.append([len(weights), weights.sum(), *(weights @ np.argwhere(labels == label)), heights.max()])
-    assert cores_of(device, distance, level, block, seed) == sorted(expected)
+    assert cores_of(device, distance, level, block, seed, batch) == sorted(expected)
 
 
 def test_voxels_that_meet_only_at_a_corner_of_blocks_are_one_core(device):

@@ -145,7 +145,7 @@ def main():
     on_cpu = {method: bigcount.count(image, diameter=10, method=method, device="cpu") for method in methods}
 
     measure.label, dask_cuda.LocalCUDACluster, torch.cuda.device_count = label, cuda_cluster, lambda: 1
-    morphology.distance_transform_edt = distance
+    morphology.distance_transform_edt, torch.cuda.mem_get_info = distance, lambda: (2**36, 2**36)
     real = {"cupy": cupy, "cupyx.scipy.ndimage": cupyx.scipy.ndimage}
     sys.modules["cupy"] = CheckedCupy("cupy")
     sys.modules["cupyx.scipy.ndimage"] = types.SimpleNamespace(

@@ -1,24 +1,47 @@
-import pandas as pd
 import pytest
 
 from bigcount import BigcountError
-from bigcount.io.results import check_output, write_results
+from bigcount.io.results import check_output, claim
 
 
-def write(out, count):
-    write_results(out, pd.DataFrame({"id": range(count)}), {"count": count})
+def write(out, count, table="nuclei.csv"):
+    with claim(out) as output:
+        output.write({table: lambda p: p.write_text("row" * count), "summary.json": lambda p: p.write_text(str(count))})
 
 
 def contents(folder):
-    return {path.name: path.read_text() for path in folder.iterdir()}
+    return {path.name: path.read_text() for path in folder.iterdir() if path.is_file()}
 
 
 def test_a_second_run_replaces_the_first_and_leaves_other_files(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     write(tmp_path, 1)
     write(tmp_path, 2)
-    visible = {name: text for name, text in contents(tmp_path).items() if name != ".bigcount-files"}
-    assert visible == {"notes.txt": "mine", "nuclei.csv": "id\n0\n1\n", "summary.json": '{\n  "count": 2\n}\n'}
+    assert contents(tmp_path) == {"notes.txt": "mine", "nuclei.csv": "rowrow", "summary.json": "2"}
+    write(tmp_path, 3, "nuclei.parquet")
+    assert set(contents(tmp_path)) == {"notes.txt", "nuclei.parquet", "summary.json"}
+
+
+def test_a_second_run_is_refused_while_the_first_holds_the_folder(tmp_path):
+    with claim(tmp_path / "out"), pytest.raises(BigcountError, match="Another run is writing"):
+        write(tmp_path / "out", 1)
+    write(tmp_path / "out", 2)
+    assert contents(tmp_path / "out")["summary.json"] == "2"
+
+
+def test_a_run_that_saved_nothing_leaves_nothing(tmp_path):
+    with pytest.raises(ZeroDivisionError), claim(tmp_path / "a/b"):
+        _ = 1 / 0
+    assert not list(tmp_path.iterdir())
+
+
+def test_half_a_line_in_the_ledger_does_not_disown_the_next_result(tmp_path):
+    write(tmp_path, 1)
+    with (tmp_path / ".bigcount/written").open("a") as ledger:
+        ledger.write("\n12ab")
+    write(tmp_path, 2)
+    write(tmp_path, 3)
+    assert contents(tmp_path)["summary.json"] == "3"
 
 
 @pytest.mark.parametrize("name", ["nuclei.csv", "summary.json"])
@@ -35,8 +58,9 @@ def test_a_users_own_or_edited_file_is_never_replaced(tmp_path, name, earlier_ru
 def test_a_failure_while_writing_keeps_the_earlier_result_whole(tmp_path):
     write(tmp_path, 1)
     before = contents(tmp_path)
-    with pytest.raises(TypeError):
-        write_results(tmp_path, pd.DataFrame({"id": [5, 6]}), {"count": object()})
+    with pytest.raises(ZeroDivisionError), claim(tmp_path) as output:
+        output.write({"nuclei.csv": lambda path: path.write_text("new"), "summary.json": lambda _: 1 / 0})
+    assert not list(tmp_path.rglob("*.partial"))
     assert contents(tmp_path) == before
 
 

@@ -1,0 +1,69 @@
+"""Tell plain background from places where a nucleus could be, for far less than the generator costs.
+
+The image is averaged onto cells half a nucleus wide. A cell has relief if it differs from the cells around it by
+more than noise does, and by more than a hair. The distance map is 0 wherever no cell nearby has relief. That rule
+holds in every tile, so leaving out a tile or a block without relief cannot change the answer.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bigcount.backend import Array, Backend
+from bigcount.blockwise.run import Reader
+from bigcount.counting.intensity import Intensity
+from bigcount.counting.scale import Scale, read_resampled
+from bigcount.geometry import Box, Shape, as_shape
+
+_CELLS_ACROSS = 2
+_SMOOTHING, _REACH = 1.5, 2  # cells: σ and reach of the surroundings
+# The generator finds nothing under 1.5% of a nucleus's brightness, nor under about 15 σ of the noise averaged over
+# one nucleus. At least 0.4 of that shows as relief.
+_LEAST_SHARE, _LEAST_SIGMAS = 0.004, 5.5
+
+
+@dataclass(frozen=True)
+class Relief:
+    cells: Scale  #: from the grid that is read, onto the cells
+    model_shape: Shape
+    background: float
+    least: float
+
+    @classmethod
+    def fit(cls, shape: Shape, model_shape: Shape, model_diameter: float, intensity: Intensity, noise: float) -> Relief:
+        """Look at voxels on a grid of ``shape``, for a model whose grid has the same outer faces."""
+        cells = np.clip(np.rint(np.multiply(model_shape, _CELLS_ACROSS / model_diameter)), 1, shape)
+        least = max(_LEAST_SHARE * (intensity.nucleus - intensity.background), _LEAST_SIGMAS * noise)
+        return cls(Scale(shape, as_shape(cells)), model_shape, intensity.background, least)
+
+    def source(self, block: Box) -> Box:
+        return self.cells.source(self._seen(block))
+
+    def near(self, backend: Backend, read: Reader, block: Box) -> Array | bool:
+        """Mark a block's voxels that have relief nearby, or return one bool for all of them."""
+        xp, seen = backend.xp, self._seen(block)
+        level = read_resampled(backend, read, self.cells, seen)
+        level = xp.where(xp.isfinite(level), level - np.float32(self.background), 0)
+        around = backend.ndimage.gaussian_filter(level, _SMOOTHING, mode="nearest", truncate=_REACH / _SMOOTHING)
+        relief = backend.ndimage.maximum_filter(abs(level - around), 3) > self.least
+        own = self._own(block)
+        relief = relief[own.within(seen)]
+        if relief.all() or not relief.any():
+            return bool(relief.any())
+        for axis in (2, 1, 0):
+            relief = relief.take(xp.asarray(self._cell_of(np.arange(*block.spans[axis]), axis) - own.start[axis]), axis)
+        return relief
+
+    def _cell_of(self, voxels: Array, axis: int) -> Array:
+        return (2 * voxels + 1) * self.cells.model_shape[axis] // (2 * self.model_shape[axis])
+
+    def _own(self, block: Box) -> Box:
+        return Box(
+            as_shape(self._cell_of(start, axis) for axis, start in enumerate(block.start)),
+            as_shape(self._cell_of(stop - 1, axis) + 1 for axis, stop in enumerate(block.stop)),
+        )
+
+    def _seen(self, block: Box) -> Box:
+        return self._own(block).grow(_REACH + 1).intersect(Box.of(self.cells.model_shape))

@@ -1,0 +1,163 @@
+"""The dry run: plan every volume, and time a trial on the workers."""
+
+import functools
+import logging
+import math
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bigcount.backend import Device
+from bigcount.blockwise.run import Reader
+from bigcount.blockwise.tiling import Tiling
+from bigcount.converting.staging import staging_bytes
+from bigcount.counting import methods
+from bigcount.counting.entries import Entry
+from bigcount.counting.groups import share_diameters
+from bigcount.counting.intensity import Intensity
+from bigcount.counting.options import Options, check_diameter
+from bigcount.counting.pipeline import announce, find_in_block
+from bigcount.counting.plan import Finder, Measures, Plan
+from bigcount.counting.scale import slabs
+from bigcount.counting.survey import USUAL_DIAMETER
+from bigcount.counting.table import ROW
+from bigcount.counting.workforce import Workforce, input_block
+from bigcount.geometry import Box, Lengths, PerAxis, as_lengths, as_shape
+from bigcount.io.volume import Volume
+
+_PITCH = 1.25  # diameters between the nuclei of dense tissue
+_TRIAL_BRIGHTNESS, _TRIAL_SIDE, _MOST_TRIALS = 200, 128, 64
+_ROW_BYTES = {"csv": (45, 75), "parquet": (12, 22)}  # without and with µm
+_SAVED_BYTES = 55  # for each nucleus, among the finished blocks
+_FINE_ENOUGH = 9  # voxels across a nucleus; the shipped model sees no more
+logger = logging.getLogger("bigcount")
+
+
+@dataclass(frozen=True)
+class _Planned:
+    volume: Volume
+    spacing_um: Lengths | None
+    diameter_voxels: Lengths
+    is_assumed: bool
+    plan: Plan
+    tiling: Tiling
+
+    @property
+    def nuclei(self) -> int:
+        return math.ceil(np.prod(np.divide(self.volume.shape, self.diameter_voxels) / _PITCH))
+
+    @property
+    def work(self) -> int:
+        return math.prod(self.tiling.shape)
+
+
+def forecast_entries(force: Workforce, entries: list[Entry], options: Options, out: Path | None) -> dict[str, Any]:
+    """Sizes and times are for volumes full of dense tissue, with no block reused."""
+    diameters: list[Any] = [options.diameter] * len(entries)
+    if options.estimates_diameter:
+        diameters = share_diameters(force, entries, options, None, hurry=True)
+    known: dict[str, _Planned] = {}
+    planned = []
+    for entry, diameter in zip(entries, diameters, strict=True):
+        if not (volume := entry.volume):
+            logger.warning("Left out: %s", entry.error)
+            continue
+        kind = repr((volume.shape, volume.dtype, volume.chunks, entry.spacing_um, diameter))
+        known[kind] = known.get(kind) or _plan(force, entry, options, diameter)
+        planned.append(known[kind])
+
+    largest = max(planned, key=lambda each: each.work)
+    announce(largest.volume, largest.spacing_um, force)
+    reading, computing = _time_trials(force, largest)
+    busy = min(force.runner.slots, sum(each.tiling.block_count for each in planned))
+    row_bytes = _ROW_BYTES[options.table]
+    return {
+        "volumes": len(planned),
+        "voxels": sum(math.prod(each.volume.shape) for each in planned),
+        "diameter_voxels": list(largest.diameter_voxels),
+        "diameter_assumed": largest.is_assumed,
+        "blocks": sum(each.tiling.block_count for each in planned),
+        "block": list(input_block(largest.plan, largest.tiling)),
+        "device": force.device,
+        "tasks_at_once": force.runner.slots,
+        "worker_threads": force.threads,
+        "worker_bytes": max(force.needs(each.plan, each.volume, each.tiling) for each in known.values()),
+        "worker_bytes_available": force.memory,
+        "nuclei": sum(each.nuclei for each in planned),
+        "client_bytes": max(each.nuclei for each in planned) * ROW.itemsize,
+        "output_bytes": sum(each.nuclei * (row_bytes[bool(each.spacing_um)] + _SAVED_BYTES) for each in planned),
+        "scratch_bytes": max(staging_bytes(each.volume) for each in known.values()),
+        "output_bytes_available": out and _free_bytes(out),
+        "seconds": sum(each.work for each in planned) * (reading + computing) / busy,
+        "reading_seconds": sum(each.work for each in planned) * reading / busy,
+        "sufficient_level": None if largest.is_assumed else _sufficient_level(largest),
+    }
+
+
+def _plan(force: Workforce, entry: Entry, options: Options, diameter: PerAxis | None) -> _Planned:
+    volume = entry.require()
+    voxels = as_lengths(USUAL_DIAMETER) if diameter is None else check_diameter(volume, entry.spacing_um, diameter)[1]
+    threshold = options.weights.settings.threshold if options.method == "gan" else _TRIAL_BRIGHTNESS / 2
+    plan = methods.plan(volume.shape, options, voxels, Measures(threshold, Intensity(0, _TRIAL_BRIGHTNESS)))
+    return _Planned(
+        volume, entry.spacing_um, voxels, diameter is None, plan, force.cut(plan, volume, options.block_shape)
+    )
+
+
+def _time_trials(force: Workforce, planned: _Planned) -> tuple[float, float]:
+    """Return the seconds of reading and of computing for each voxel of the plan's grid, with all workers busy."""
+    volume, tiling, finder = planned.volume, planned.tiling, planned.plan.finder
+    assert finder
+    count = min(force.runner.slots, tiling.block_count, _MOST_TRIALS)
+    blocks = [tiling.block_at((2 * index + 1) * tiling.block_count // (2 * count)) for index in range(count)]
+    # Whole tiles from the inside, so that they have their halo.
+    largest, sides = tiling.largest_block(), np.maximum(_TRIAL_SIDE // np.array(tiling.tile), 1) * tiling.tile
+    part = Box(largest.start, as_shape(np.minimum(largest.start + sides, largest.stop)))
+    boxes, covered = [finder.source(block) for block in blocks], float(sum(block.size for block in blocks))
+    if staging_bytes(volume):  # each stored piece is then decoded once
+        pieces = (Box(box.start, as_shape(np.add(box.start, 1))).snap(volume.chunks) for box in boxes)
+        boxes = [piece.intersect(Box.of(volume.shape)) for piece in pieces]
+        covered = sum(box.size for box in boxes) / math.prod(planned.plan.scale.step)
+    trial = functools.partial(_trial, finder, force.device, planned.diameter_voxels, part)
+    reading, computing = np.sum([times for _, times in force.runner.map(volume, trial, ((b, [b]) for b in boxes))], 0)
+    return float(reading / covered), float(computing / count / part.size)
+
+
+def _trial(finder: Finder, device: Device, diameter: Lengths, part: Box, source: Box, read: Reader) -> list[float]:
+    """Time the reading of real voxels, and the work on a part of a block that is full of drawn nuclei."""
+    start = time.perf_counter()
+    for slab in slabs(source):
+        read(slab)
+    reading = time.perf_counter() - start
+    tissue = functools.lru_cache(1)(functools.partial(_tissue, diameter))
+    for _ in range(2):  # the first time also loads and tunes the kernels
+        start = time.perf_counter()
+        find_in_block(finder, device, part, tissue)
+    return [reading, time.perf_counter() - start]
+
+
+def _tissue(diameter: Lengths, box: Box) -> NDArray[np.uint8]:
+    z, y, x = (
+        abs((along / across) % _PITCH - _PITCH / 2) < 0.35
+        for along, across in zip(np.ogrid[box.slices], diameter, strict=True)
+    )
+    return np.asarray((z & y) * np.uint8(_TRIAL_BRIGHTNESS) * x)
+
+
+def _sufficient_level(planned: _Planned) -> int | None:
+    """Return the coarsest level of the pyramid that has shrunk no axis beyond what the model sees."""
+    volume = planned.volume
+    for level in range(len(volume.levels) - 1, volume.level, -1):
+        shrunk = np.divide(volume.levels[level], volume.levels[volume.level])
+        if ((shrunk == 1) | (shrunk * planned.diameter_voxels >= _FINE_ENOUGH)).all():
+            return level
+    return None
+
+
+def _free_bytes(out: Path) -> int:
+    return shutil.disk_usage(next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())).free

@@ -1,0 +1,109 @@
+"""Estimate one diameter for the volumes that belong together, so that their counts can be compared."""
+
+import contextlib
+import logging
+import re
+from collections import defaultdict
+
+import numpy as np
+
+from bigcount.blockwise.task import release
+from bigcount.counting.calibrate import find_diameter
+from bigcount.counting.entries import Entry
+from bigcount.counting.options import Options
+from bigcount.counting.workforce import Workforce
+from bigcount.errors import BigcountError, FatalError
+from bigcount.geometry import show
+from bigcount.io.results import Output
+
+_ESTIMATES, _TRIES = 3, 24  # volumes of a group that its diameter comes from, and that may be tried for them
+_ALIKE = 1.4  # the ratio of widths up to which the model takes nuclei for one size
+logger = logging.getLogger("bigcount.batch")
+
+Diameter = list[float]
+
+
+def share_diameters(
+    force: Workforce, entries: list[Entry], options: Options, output: Output | None, *, hurry: bool = False
+) -> list[Diameter | None]:
+    """Return a diameter for each entry, or None where no volume that was tried gave one.
+
+    Volumes of one voxel size form a group. Groups whose nuclei are alike in µm take the largest group's diameter.
+    """
+    groups = defaultdict(list)
+    for entry in entries:
+        if entry.volume:
+            groups[_group(entry)].append(entry)
+    settled: dict[str, Diameter | None] = {}
+    in_um: list[Diameter] = []
+    for name, members in sorted(groups.items(), key=lambda group: -len(group[1])):
+        diameter = _estimate_once(force, name, members, options, output, hurry)
+        if members[0].spacing_um:
+            diameter = next((d for d in in_um if not diameter or _alike(d, diameter)), diameter)
+            in_um += [diameter] if diameter else []
+        if diameter:
+            unit = "µm" if members[0].spacing_um else "voxels"
+            logger.info("Diameter  %s %s (estimated), for %d with %s", show(diameter), unit, len(members), name)
+        settled[name] = diameter
+    return [settled[_group(entry)] if entry.volume else None for entry in entries]
+
+
+def _group(entry: Entry) -> str:
+    if not entry.spacing_um:
+        return "no voxel size"
+    return f"voxels of {show(float(f'{step:.2g}') for step in entry.spacing_um)} µm"
+
+
+def _estimate_once(
+    force: Workforce, name: str, members: list[Entry], options: Options, output: Output | None, hurry: bool
+) -> Diameter | None:
+    """An earlier run's estimate stands while the volumes that it came from do, so added files change no count."""
+    topic, setting = re.sub(r"[^a-z\d]+", "-", f"diameter {name}"), repr((release(), options.weights))
+    if output and (known := output.recall(topic)) and known["setting"] == setting:
+        stamps = [_stamp(entry) for entry in members if entry.require().name in known["volumes"]]
+        if None not in stamps and sorted(map(str, stamps)) == known["stamps"]:
+            return list(known["diameter"])
+
+    found: list[tuple[Entry, str | None, Diameter]] = []
+    for entry in _spread(members)[:_TRIES]:
+        try:
+            stamp, volume = _stamp(entry), entry.require()
+            own = find_diameter(
+                force.runner, volume, options.weights, entry.spacing_um, progress=options.progress, hurry=hurry
+            )
+            found.append((entry, stamp, own))
+        except FatalError:
+            raise
+        except BigcountError:  # it is empty or damaged, which its own row will tell
+            continue
+        if len(found) == _ESTIMATES:
+            break
+    if not found:
+        return None
+    sources, stamps, diameters = map(list, zip(*found, strict=True))
+    diameter: Diameter = np.quantile(diameters, 0.5, axis=0, method="lower").tolist()
+    names = [entry.require().name for entry in sources]
+    for title, own in zip(names, diameters, strict=True):
+        if not _alike(own, diameter):
+            logger.warning("Nuclei in %s measure %s, unlike the others; if so, count it apart.", title, show(own))
+    if output:
+        output.note(
+            topic, {"setting": setting, "volumes": names, "stamps": sorted(map(str, stamps)), "diameter": diameter}
+        )
+    return diameter
+
+
+def _stamp(entry: Entry) -> str | None:
+    with contextlib.suppress(BigcountError):
+        return (stamp := entry.require().stamp()) and f"{stamp} {entry.spacing_um}"
+    return None
+
+
+def _spread(entries: list[Entry]) -> list[Entry]:
+    """Reorder so that any first few lie far apart, since neighbours tend to share a condition."""
+    golden = (int((0.5 + 0.618034 * step) % 1 * len(entries)) for step in range(8 * _TRIES))
+    return [entries[index] for index in dict.fromkeys(golden)]
+
+
+def _alike(one: Diameter, other: Diameter) -> bool:
+    return 1 / _ALIKE <= one[2] / other[2] <= _ALIKE

@@ -1,0 +1,33 @@
+"""The three methods, behind two steps: measure a volume, then plan from the measures."""
+
+from bigcount.blockwise.run import Runner
+from bigcount.counting.calibrate import sample_intensity
+from bigcount.counting.gan import plan_gan
+from bigcount.counting.objects import measure_objects, plan_objects
+from bigcount.counting.options import Options
+from bigcount.counting.plan import Measures, Plan
+from bigcount.counting.readings import noise_in
+from bigcount.counting.watershed import measure_watershed, plan_watershed
+from bigcount.geometry import Lengths, Shape
+from bigcount.io.volume import Volume
+
+_QUIET = 0.1  # the share of a volume whose noise is taken for the background's
+
+
+def measure(runner: Runner, volume: Volume, options: Options, diameter_voxels: Lengths | None) -> Measures:
+    threshold = None if options.threshold is None else float(options.threshold)
+    if options.method == "objects" or not diameter_voxels:
+        return measure_objects(runner, volume, threshold, diameter_voxels, progress=options.progress)
+    windows, intensity = sample_intensity(runner, volume, diameter_voxels, progress=options.progress)
+    if options.method == "watershed":
+        return measure_watershed(runner, volume, diameter_voxels, windows, Measures(threshold, intensity))
+    noise = noise_in(windows, _QUIET) if intensity else 0.0
+    return Measures(threshold or options.weights.settings.threshold, intensity, noise)
+
+
+def plan(shape: Shape, options: Options, diameter_voxels: Lengths | None, measures: Measures) -> Plan:
+    if options.method == "objects" or not diameter_voxels:
+        return plan_objects(shape, measures)
+    if options.method == "watershed":
+        return plan_watershed(shape, diameter_voxels, measures)
+    return plan_gan(shape, diameter_voxels, measures, options.weights)

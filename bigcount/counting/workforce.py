@@ -1,0 +1,106 @@
+"""Ask the workers what they can do, and cut a plan into blocks that fit them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import torch
+
+import bigcount
+from bigcount.backend import Device, choose_device
+from bigcount.blockwise.resources import usable_memory
+from bigcount.blockwise.run import Runner, Worker
+from bigcount.blockwise.tiling import Tiling, plan_tiling
+from bigcount.converting.staging import staging_bytes
+from bigcount.counting.plan import Plan
+from bigcount.errors import BigcountError, FatalError
+from bigcount.geometry import Shape, as_shape, show, show_bytes
+from bigcount.io.volume import Volume
+
+_IDLE_BYTES = 600 * 2**20  # a process with the libraries loaded
+_CHUNKS_AT_ONCE = 10  # that zarr decodes for one read
+_MOST_BLOCKS = 10**7
+
+
+@dataclass(frozen=True)
+class Workforce:
+    runner: Runner
+    device: Device
+    versions: dict[str, str]
+    #: Of the worker that has the least room for each task.
+    memory: int
+    threads: int
+
+    @classmethod
+    def meet(cls, runner: Runner, device: str) -> Workforce:
+        """``auto`` means CUDA only if every worker has it, since one table must come from one kind of device."""
+        answers = runner.on_each(functools.partial(_describe, device))
+        devices, versions, memories = zip(*answers.values(), strict=True)
+        for name in versions[0]:
+            if len(found := sorted({each[name] for each in versions})) > 1:
+                raise FatalError(f"Workers have versions {' and '.join(found)} of {name}; install one on all of them.")
+        limits = [(memory, worker.threads) for worker, memory in zip(answers, memories, strict=True)]
+        memory, threads = min(limits, key=lambda limit: (limit[0] - _IDLE_BYTES) / limit[1])
+        return cls(runner, "cpu" if "cpu" in devices else "cuda", versions[0], memory, threads)
+
+    def cut(self, plan: Plan, volume: Volume, asked: Shape | None, earlier: Shape | None = None) -> Tiling:
+        """Choose the blocks: as ``asked`` in input voxels, or else an ``earlier`` run's, or else ones that fit."""
+
+        def fits(tiling: Tiling) -> bool:
+            return self.needs(plan, volume, tiling) <= self.memory
+
+        shape, step = plan.scale.model_shape, plan.scale.step
+        if asked or not earlier or not fits(tiling := Tiling(shape, plan.tile, earlier)):
+            tiling = plan_tiling(shape, plan.tile, step, asked or plan.usual_block, self.runner.slots, fits)
+        if not fits(tiling):
+            remedy = "pass a smaller --block" if tiling.block != tiling.tile else "give it more memory"
+            if _decoding_bytes(volume, volume.shape) > self.memory / self.threads / 2:
+                remedy = f"store the volume in chunks smaller than {show(volume.chunks)}"
+            raise BigcountError(
+                f"A worker needs {show_bytes(self.needs(plan, volume, tiling))} for {self.threads} block(s) of "
+                f"{show(input_block(plan, tiling))} voxels at a time, but has {show_bytes(self.memory)}; {remedy}"
+                f"{', or use fewer threads' * (self.threads > 1)}."
+            )
+        if tiling.block_count > _MOST_BLOCKS:
+            raise BigcountError(
+                f"{tiling.block_count:,} blocks are over the limit of {_MOST_BLOCKS:,}; pass a larger --block."
+            )
+        return tiling
+
+    def needs(self, plan: Plan, volume: Volume, tiling: Tiling) -> int:
+        """Return the most bytes that the worker will hold."""
+        if not plan.finder:
+            return 0
+        block = tiling.largest_block()
+        decoding = _decoding_bytes(volume, plan.finder.source(block).shape)
+        at_once = min(self.threads, tiling.block_count)
+        return _IDLE_BYTES + at_once * (plan.finder.memory(block, volume.dtype.itemsize) + decoding)
+
+
+def input_block(plan: Plan, tiling: Tiling) -> Shape:
+    return as_shape(round(side * step) for side, step in zip(tiling.block, plan.scale.step, strict=True))
+
+
+def _decoding_bytes(volume: Volume, read: Shape) -> int:
+    """A chunk is held twice: as stored, and decoded."""
+    sides = zip(read, volume.shape, volume.chunks, strict=True)
+    touched = math.prod(min(part // chunk + 2, -(-whole // chunk)) for part, whole, chunk in sides)
+    at_once = 1 if staging_bytes(volume) else min(touched, _CHUNKS_AT_ONCE)
+    return 2 * at_once * math.prod(volume.chunks) * volume.dtype.itemsize
+
+
+def _describe(asked: str, worker: Worker) -> tuple[Device, dict[str, str], int]:
+    device = choose_device(asked)
+    memory = min(worker.memory_limit or usable_memory(), usable_memory())
+    if device == "cuda":
+        memory = min(memory, torch.cuda.mem_get_info()[1])
+    return device, _versions(), memory
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "numpy", "scipy", "dask", "zarr")}
+    return {"bigcount": bigcount.__version__, **libraries}

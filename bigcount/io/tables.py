@@ -1,0 +1,47 @@
+"""Write tables: long ones of numbers part by part, as CSV or as Parquet, and short ones for spreadsheets."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.csv
+from numpy.typing import NDArray
+
+Columns = dict[str, NDArray[Any]]
+# Where the decimal mark is a comma, a spreadsheet starts a new cell at each semicolon.
+_FORMULA = re.compile(r"""(^|[;\t\r\n])([\s"]*[=+@-])""")
+
+
+def write_csv(path: Path, parts: Iterable[Columns]) -> None:
+    with path.open("wb") as file:
+        for index, part in enumerate(parts):
+            if not index:  # pyarrow would put the names in quotes
+                file.write(f"{','.join(part)}\n".encode())
+            pyarrow.csv.write_csv(pyarrow.table(part), file, pyarrow.csv.WriteOptions(include_header=False))
+
+
+def write_parquet(path: Path, parts: Iterable[Columns]) -> None:
+    from pyarrow import parquet
+
+    tables = map(pyarrow.table, parts)
+    first = next(tables)
+    with path.open("wb") as file, parquet.ParquetWriter(file, first.schema, compression="zstd") as writer:
+        for table in itertools.chain([first], tables):
+            writer.write_table(table)
+
+
+WRITERS = {"csv": write_csv, "parquet": write_parquet}
+
+
+def write_sheet(path: Path, rows: Sequence[dict[str, Any]]) -> None:
+    """Write a small table for spreadsheets, in which no text can become a formula."""
+
+    def as_text(value: Any) -> Any:
+        return _FORMULA.sub(r"\1'\2", value) if isinstance(value, str) else value
+
+    with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows([rows[0], *(map(as_text, row.values()) for row in rows)])
