@@ -33,15 +33,23 @@ def is_nuclear(name: str) -> bool:
     return bool(_NUCLEAR.search(name)) and not _OTHER.search(name)
 
 
+def nuclear_channel(names: Sequence[str]) -> int | None:
+    """Return the only channel, or the only one that is named for a nuclear stain."""
+    found = [index for index, name in enumerate(names) if len(names) == 1 or is_nuclear(name)]
+    return found[0] if len(found) == 1 else None
+
+
+def list_channels(names: Sequence[str]) -> str:
+    return ", ".join(name if name == str(index) else f"{index} ({name})" for index, name in enumerate(names))
+
+
 def choose_channel(image: str, names: Sequence[str], asked: str | int | None) -> int:
-    if asked is None:
-        found = [index for index, name in enumerate(names) if len(names) == 1 or is_nuclear(name)]
-    else:
-        found = [i for i, name in enumerate(names) if isinstance(asked, str) and name.casefold() == asked.casefold()]
+    if asked is None and (nuclear := nuclear_channel(names)) is not None:
+        return nuclear
+    found = [i for i, name in enumerate(names) if isinstance(asked, str) and name.casefold() == asked.casefold()]
     if len(found) == 1:
         return found[0]
     if str(asked).isdecimal() and int(str(asked)) < len(names):
         return int(str(asked))
-    listed = ", ".join(name if name == str(index) else f"{index} ({name})" for index, name in enumerate(names))
     problem = "has several channels" if asked is None else f"has no single channel {asked!r}"
-    raise BigcountError(f"{image} {problem}; choose the nuclear stain with --channel from {listed}.")
+    raise BigcountError(f"{image} {problem}; choose the nuclear stain with --channel from {list_channels(names)}.")

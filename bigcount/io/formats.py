@@ -1,24 +1,56 @@
 """Tell a file's format from its content, and hand it to its reader."""
 
+import re
+from collections.abc import Callable
 from pathlib import Path
 
 from bigcount.errors import BigcountError
+from bigcount.io.czi_reader import read_czi
+from bigcount.io.hdf5_reader import read_hdf5
 from bigcount.io.image import Scene
-from bigcount.io.tiff_reader import read_tiff
-from bigcount.io.zarr_reader import is_zarr, read_zarr, read_zipped
+from bigcount.io.lif_reader import read_lif
+from bigcount.io.nd2_reader import read_nd2
+from bigcount.io.tiff_reader import read_companion, read_tiff
+from bigcount.io.volume import unreadable
+from bigcount.io.zarr_reader import read_zipped
+
+Reader = Callable[[Path], list[Scene]]
+
+KINDS = "zarr, OME-Zarr, TIFF, CZI, ND2, LIF, IMS or HDF5"
+_SUFFIXES = (".tif", ".tiff", ".btf", ".tf8", ".lsm", ".ome", ".czi", ".nd2", ".lif", ".ims", ".h5", ".hdf5")
+_ZARR_SUFFIXES = (".zarr", ".zarr.zip", ".ozx")
+_SIGNATURES: dict[bytes, Reader] = {
+    rb"II[*+]\0|MM\0[*+]": read_tiff,
+    rb"ZISRAWFILE": read_czi,
+    rb"\xda\xce\xbe\n": read_nd2,
+    rb"p\0\0\0.{4}\*.{4}<\0": read_lif,
+    rb"(?:.{512}|.{1024}|.{2048})?\x89HDF\r\n\x1a\n": read_hdf5,
+    rb"PK\x03\x04": read_zipped,
+    rb"(?:\xef\xbb\xbf)?\s*<.*(?<![\w:])OME\s.*<Image\s": read_companion,
+}
 
 
-def read_path(path: Path) -> list[Scene]:
+def find_reader(path: Path) -> Reader | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        start = file.read(2**14)
+    if start.startswith(b"\0\0\0\x0cjP") and path.suffix.lower() == ".nd2":  # the oldest start as any JPEG 2000 does
+        return read_nd2
+    return next((reader for signature, reader in _SIGNATURES.items() if re.match(signature, start, re.DOTALL)), None)
+
+
+def is_named_as_image(path: Path) -> bool:
+    return path.name.lower().endswith(_ZARR_SUFFIXES if path.is_dir() else _SUFFIXES + _ZARR_SUFFIXES)
+
+
+def read_file(path: Path) -> list[Scene]:
+    if reader := find_reader(path):
+        return reader(path)
     if not path.exists():
         raise BigcountError(f"{path} does not exist; check the path.")
-    if is_zarr(path):
-        return read_zarr(path)
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(2)
-        if start in (b"II", b"MM"):
-            return [Scene.of(read_tiff(path))]
-        if start == b"PK":
-            return read_zipped(path)
-    remedy = "name one of those, or join its slices into a stack" if path.is_dir() else "convert it to one of those"
-    raise BigcountError(f"{path} is not a zarr array, an OME-Zarr image or a TIFF stack; {remedy}.")
+    if is_named_as_image(path):
+        raise unreadable(
+            str(path), "its metadata is missing" if path.is_dir() else "it does not start as an image does"
+        )
+    raise BigcountError(f"{path} is not a {KINDS} image; convert it to one of those.")

@@ -91,8 +91,13 @@ class Scene:
     well: str | None = None
 
     @classmethod
-    def of(cls, image: Image, name: str | None = None) -> Scene:
-        return cls(lambda: image, name)
+    def of(cls, image: Image, name: str | None = None, well: str | None = None) -> Scene:
+        return cls(lambda: image, name, well)
+
+    @property
+    def label(self) -> str:
+        """What selects it: a name, a well, or both as ``A1/0``."""
+        return "/".join(filter(None, (self.well, self.name)))
 
 
 def axis_letter(name: object) -> str:
@@ -102,6 +107,12 @@ def axis_letter(name: object) -> str:
 def assumed_axes(ndim: int) -> str:
     """Return the axes of an array that names none: the last three are z, y, x, and others are unknown."""
     return ("?" * ndim + "zyx")[3:]
+
+
+def element_steps(attributes: Any) -> tuple[Step, ...]:
+    """Read the voxel size from an array's attributes, as Fiji and ilastik write it."""
+    sizes = np.ravel(attributes.get("element_size_um", ()))
+    return tuple((float(size), "um") for size in sizes) if len(sizes) == 3 else (None, None, None)
 
 
 def to_micrometres(step: Step) -> float | None:

@@ -63,7 +63,7 @@ def choose_scenes(source: Source, asked: Sequence[str | int] | None) -> list[Sce
     for one in _several(asked):
         found = [index for index, scene in enumerate(source.scenes) if isinstance(one, str) and _answers(scene, one)]
         if not found and not (str(one).isdecimal() and int(one) < len(source.scenes)):
-            labels = ["/".join(filter(None, (scene.well, scene.name))) for scene in source.scenes]
+            labels = [scene.label for scene in source.scenes]
             listed = [f"{i} ({label})" if label not in ("", str(i)) else str(i) for i, label in enumerate(labels)]
             shown = ", ".join(listed if len(listed) <= 16 else [*listed[:15], f"and so on to {listed[-1]}"])
             raise BigcountError(f"{source.name} has no scene {one!r}; choose with --scene from {shown}.")
@@ -79,8 +79,9 @@ def _answers(scene: Scene, asked: str) -> bool:
     def plain(text: str) -> str:  # A1, a01 and A/1 are one well
         return re.sub(r"^([a-z]+)/?0*(?=\d)", r"\1", text.casefold())
 
-    in_well = scene.well is not None and plain(asked) in (plain(scene.well), plain(f"{scene.well}/{scene.name or 0}"))
-    return in_well or (scene.name is not None and asked.casefold() == scene.name.casefold())
+    if scene.well is None:
+        return scene.name is not None and asked.casefold() == scene.name.casefold()
+    return plain(asked) in (plain(scene.well), plain(f"{scene.well}/{scene.name or 0}"))
 
 
 def restate_axes(name: str, image: Image, stated: str | None) -> Image:
@@ -175,7 +176,7 @@ def select_volumes(source: Source, scene: Scene, image: Image, selection: Select
             path=source.path,
             voxels=StoredVoxels(title, array.narrow(index), view) if stored else view.read(array, index),
             shape=box.shape,
-            dtype=np.dtype(array.dtype),
+            dtype=np.dtype(array.dtype).newbyteorder("=") if stored else np.dtype(array.dtype),
             chunks=as_shape(chunks[axes.index(axis)] for axis in "zyx"),
             channel=names[channel] if len(names) > 1 or any(image.channels) else None,
             spacing_um=as_lengths(known) if len(known) == 3 else None,

@@ -11,7 +11,7 @@ import numpy as np
 import zarr
 
 from bigcount.errors import BigcountError
-from bigcount.io.formats import read_path
+from bigcount.io.folders import find_sources, read_path
 from bigcount.io.image import Image, Level, Scene, assumed_axes
 from bigcount.io.remote import is_url, without_credentials
 from bigcount.io.selection import NotAVolumeError, Selection, Source, choose_scenes, name_scenes, select_volumes
@@ -19,7 +19,7 @@ from bigcount.io.volume import Volume, refusing_damage
 from bigcount.io.zarr_reader import read_node, read_url
 from bigcount.io.zarr_stores import Folder, Zip, place_of
 
-__all__ = ["Refused", "Selection", "open_source", "open_volume", "open_volumes", "try_volumes"]
+__all__ = ["Refused", "Selection", "find_sources", "open_source", "open_volume", "open_volumes", "try_volumes"]
 
 logger = logging.getLogger(__name__)
 

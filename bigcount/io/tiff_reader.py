@@ -1,122 +1,132 @@
-"""TIFF stacks: plain, ImageJ, OME and BigTIFF."""
+"""TIFF stacks: plain, ImageJ, BigTIFF, and OME-TIFF in one file or several."""
 
-import contextlib
-import itertools
-import logging
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
-from xml.etree import ElementTree
 
-import numpy as np
 import tifffile
-from numpy.typing import NDArray
 
 from bigcount.errors import BigcountError
-from bigcount.io.image import Image, Level, StoredArray
-from bigcount.io.volume import unreadable
+from bigcount.io.image import Image, Level, Scene, Step, StoredArray
+from bigcount.io.ome_xml import OmeImage, OmeSet, describe_images, find_set
+from bigcount.io.planes import RawArray, split_scenes, to_axes
+from bigcount.io.tiff_pages import PagedTiff, raising_complaints
 
 
-@dataclass(frozen=True)
-class RawTiff(StoredArray):
-    """Voxels that lie uncompressed in one run. Each read maps the file anew, so no pages stay resident."""
-
-    path: Path
-    offset: int
-
-    def files(self) -> list[Path]:
-        return [self.path]
-
-    def __getitem__(self, index: tuple[int | slice, ...]) -> NDArray[Any]:
-        return np.array(np.memmap(self.path, self.dtype, "r", self.offset, self.shape)[index])
+def read_tiff(path: Path) -> list[Scene]:
+    if found := tiff_set(path):
+        return _read_set(found)
+    with raising_complaints(), tifffile.TiffFile(path) as tiff:
+        if tiff.is_lsm and tiff.filehandle.size >= 2**32:  # the offsets in its pages have wrapped around
+            raise BigcountError(f"{path} is an LSM file of over 4 GiB; export it as CZI or OME-TIFF.")
+        return _read_series(tiff, None)
 
 
-@dataclass(frozen=True)
-class PagedTiff(StoredArray):
-    """Voxels in pages that need decoding. Each read opens its own files, so threads share nothing."""
-
-    paths: list[str]
-    pages: NDArray[np.int64]  #: (..., 2), along the leading axes: the index of a page's file, and its offset there
-
-    def files(self) -> list[Path]:
-        return list(map(Path, self.paths))
-
-    def __getitem__(self, index: tuple[int | slice, ...]) -> NDArray[Any]:
-        leading = self.pages.ndim - 1
-        pages, planes = self.pages[index[:leading]], []
-        for file, wanted in itertools.groupby(pages.reshape(-1, 2).tolist(), key=lambda page: page[0]):
-            with tifffile.TiffFile(self.paths[file]) as tiff:
-                for _, offset in wanted:
-                    tiff.filehandle.seek(offset)
-                    plane = tifffile.TiffPage(tiff, index=0).asarray(maxworkers=1)
-                    planes.append(plane.reshape(self.shape[leading:])[index[leading:]].copy())
-        return np.stack(planes).reshape(pages.shape[:-1] + planes[0].shape)
+def read_companion(path: Path) -> list[Scene]:
+    return _read_set(find_set(path))
 
 
-def read_tiff(path: Path) -> Image:
-    with _refusing_damage(path), tifffile.TiffFile(path) as tiff:
-        if "<BinaryOnly" in (tiff.ome_metadata or ""):
-            raise BigcountError(f"{path} is one part of an OME-TIFF set; give its master file, or export one stack.")
-        first = tiff.series[0]
-        # Single pages of another size are thumbnails and labels.
-        stack = [s for s in tiff.series if s.keyframe.shape == first.keyframe.shape or s.size > s.keyframe.size]
-        steps, channels = _ome_metadata(tiff) if tiff.is_ome else (_tagged_steps(tiff), [])
-        shape, axes = first.shape, first.axes.lower().replace("s", "c")
-        if len(stack) > 1:  # planes that were appended one by one are a series each
-            plane = (first.keyframe.imagelength, first.keyframe.imagewidth)
-            if tiff.is_ome or any(s.size > math.prod(plane) or s.dtype != first.dtype for s in stack):
-                raise BigcountError(f"{path} holds {len(stack)} separate images; save the volume as one stack.")
-            shape, axes = (len(stack), *plane), "zyx"
-        if "z" not in axes:  # a stack that says nothing of its axes
-            unnamed = [i for i, axis in enumerate(axes) if axis in "qi" and shape[i] > 1]
-            axes = "".join("z" if [i] == unnamed[-1:] else axis for i, axis in enumerate(axes))
-
-        dtype = np.dtype(first.dtype).newbyteorder(tiff.byteorder)
-        if len(stack) == 1 and first.dataoffset is not None and not first.is_multifile:
-            if first.dataoffset + first.nbytes > tiff.filehandle.size:
-                raise unreadable(str(path), "planes are missing")
-            raw = RawTiff(shape, dtype, (1,) * len(shape), path.resolve(), first.dataoffset)
-            return Image([Level(raw, steps)], axes, channels)
-
-        files, pages = _locate_pages(path, stack)
-        leading = next(i for i in range(len(shape)) if math.prod(shape[i:]) == first.keyframe.size)
-        paged = PagedTiff(shape, dtype, (1,) * leading + shape[leading:], files, pages.reshape(*shape[:leading], 2))
-        return Image([Level(paged, steps)], axes, channels)
+def tiff_set(path: Path) -> OmeSet | None:
+    """Return the set of several files to which a TIFF belongs, if there is one."""
+    with raising_complaints(), tifffile.TiffFile(path) as tiff:
+        found = find_set(path, tiff.ome_metadata) if tiff.ome_metadata else None
+    return found if found and found.members else None
 
 
-def _locate_pages(path: Path, stack: list[tifffile.TiffPageSeries]) -> tuple[list[str], NDArray[np.int64]]:
-    files: dict[str, int] = {}
-    pages = []
-    for page in itertools.chain(*stack):
-        if page is None or np.add(page.dataoffsets, page.databytecounts).max() > page.parent.filehandle.size:
-            raise unreadable(str(path), "planes are missing")
-        pages.append((files.setdefault(page.parent.filehandle.path, len(files)), page.offset))
-    return list(files), np.array(pages)
+def read_slice(path: Path) -> Image | None:
+    """Return a TIFF's image if it is a single plane, of any number of channels."""
+    if tiff_set(path):
+        return None
+    with raising_complaints(), tifffile.TiffFile(path) as tiff:
+        first, *others = _without_thumbnails(tiff)
+        if others or any(size > 1 and axis not in "CSYX" for axis, size in zip(first.axes, first.shape, strict=True)):
+            return None
+        described = _describe(tiff)[0]
+        array = PagedTiff.of([first], first.shape, None)
+        return Image([Level(array, described.steps)], to_axes(first.axes, ""), _channels(first, described))
 
 
-@contextlib.contextmanager
-def _refusing_damage(path: Path) -> Iterator[None]:
-    """Turn tifffile's complaints into a refusal: left alone, it logs them and returns the planes that remain."""
-    errors: list[str] = []
-
-    def collect(record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.ERROR:
-            errors.append(record.getMessage().rpartition("> ")[2])
-        return False
-
-    tifffile.logger().addFilter(collect)
-    try:
-        yield
-    finally:
-        tifffile.logger().removeFilter(collect)
-        if errors:
-            raise unreadable(str(path), errors[0])
+def _read_set(found: OmeSet) -> list[Scene]:
+    if missing := [member.name for member in found.members if not member.is_file()]:
+        more = f" and {len(missing) - 1} more files" if missing[1:] else ""
+        raise BigcountError(f"The OME-TIFF set of {found.header} lacks {missing[0]}{more}; put every file beside it.")
+    with found.header.open("rb") as file:
+        is_companion = file.read(2) not in (b"II", b"MM")
+    if is_companion and not found.members:
+        return []
+    entry = found.members[0] if is_companion else found.header
+    with raising_complaints(), tifffile.TiffFile(entry, omexml=found.xml.strip(), is_shaped=False) as tiff:
+        return _read_series(tiff, found.header.resolve())
 
 
-def _tagged_steps(tiff: tifffile.TiffFile) -> tuple[tuple[float, str | None] | None, ...]:
+def _read_series(tiff: tifffile.TiffFile, header: Path | None) -> list[Scene]:
+    series, described = _without_thumbnails(tiff), _describe(tiff)
+    first = series[0]
+    if tiff.is_ome and (
+        first.kind in ("generic", "uniform") or (first.kind == "ome" and len(described) != len(series))
+    ):
+        raise EOFError("its pages do not match its OME-XML")
+    plane = (first.keyframe.imagelength, first.keyframe.imagewidth)
+    if not tiff.is_ome and series[1:] and all((s.size, s.dtype) == (math.prod(plane), first.dtype) for s in series):
+        # Planes that were appended one by one are a series each.
+        array = PagedTiff.of(series, (len(series), *plane), header)
+        return [Scene.of(Image([Level(array, described[0].steps)], "zyx"))]
+
+    scenes = []
+    for one, about in zip(series, described if first.kind == "ome" else described[:1] * len(series), strict=True):
+        # Stage positions are R for Micro-Manager, and M or P in LSM files.
+        axes = to_axes(one.axes, "RMP" if tiff.is_lsm else "RM")
+        unnamed = [i for i, axis in enumerate(one.axes) if axis in "QI" and one.shape[i] > 1]
+        if "z" not in axes and unnamed:  # a stack that says nothing of its axes
+            axes = f"{axes[: unnamed[-1]]}z{axes[unnamed[-1] + 1 :]}"
+        levels = [Level(_to_array(level, header), _coarsen(about.steps, axes, one, level)) for level in one.levels]
+        found = split_scenes(Image(levels, axes, _channels(one, about)), about.name if series[1:] else None)
+        scenes += [replace(scene, well=about.well) for scene in found]
+    return scenes
+
+
+def _without_thumbnails(tiff: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
+    if not tiff.series:
+        raise EOFError("it has no pages")
+    first = tiff.series[0]
+    if first.kind == "ome":
+        return tiff.series
+    # Single pages of another size are thumbnails and labels, and an LSM file has a whole series of them.
+    others = [s for s in tiff.series[1:] if s.keyframe.shape == first.keyframe.shape or s.size > s.keyframe.size]
+    return [first] if tiff.is_lsm else [first, *others]
+
+
+def _to_array(series: tifffile.TiffPageSeries, header: Path | None) -> StoredArray:
+    if series.dataoffset is None or series.is_multifile or header:
+        return PagedTiff.of([series], series.shape, header)
+    tiff, shape = series.keyframe.parent, series.shape
+    plane = shape[next(i for i in range(len(shape)) if math.prod(shape[i:]) <= series.keyframe.size) :]
+    dtype = series.dtype.newbyteorder(tiff.byteorder)
+    return RawArray.of(Path(tiff.filehandle.path), series.dataoffset, shape, dtype, plane)
+
+
+def _coarsen(
+    steps: tuple[Step, ...], axes: str, full: tifffile.TiffPageSeries, level: tifffile.TiffPageSeries
+) -> tuple[Step, ...]:
+    factors = {axis: a / b for axis, a, b in zip(axes, full.shape, level.shape, strict=True)}
+    return tuple(step and (step[0] * factors.get(axis, 1), step[1]) for axis, step in zip("zyx", steps, strict=True))
+
+
+def _channels(series: tifffile.TiffPageSeries, described: OmeImage) -> list[str]:
+    samples = series.keyframe.samplesperpixel
+    if series.keyframe.photometric == tifffile.PHOTOMETRIC.RGB and len(described.channels) != samples:
+        return list("RGBA"[:samples])
+    return described.channels
+
+
+def _describe(tiff: tifffile.TiffFile) -> list[OmeImage]:
+    return (tiff.ome_metadata and describe_images(tiff.ome_metadata)) or [OmeImage(None, None, _tagged_steps(tiff), [])]
+
+
+def _tagged_steps(tiff: tifffile.TiffFile) -> tuple[Step, ...]:
     """Read ImageJ's calibration, which tifffile's own files imitate, or else the resolution tags."""
+    if tiff.lsm_metadata:
+        return tuple((tiff.lsm_metadata[f"VoxelSize{axis}"], "m") for axis in "ZYX")
     metadata = tiff.imagej_metadata or (tiff.shaped_metadata or [{}])[0]
     unit, page = metadata.get("unit"), tiff.pages.first
     per_x, per_y = page.resolution
@@ -130,14 +140,3 @@ def _tagged_steps(tiff: tifffile.TiffFile) -> tuple[tuple[float, str | None] | N
         (1 / per_y, metadata.get("yunit", unit)) if calibrated and per_y else None,
         (1 / per_x, unit) if calibrated and per_x else None,
     )
-
-
-def _ome_metadata(tiff: tifffile.TiffFile) -> tuple[tuple[tuple[float, str | None] | None, ...], list[str]]:
-    pixels = ElementTree.fromstring(tiff.ome_metadata or "").find(".//{*}Pixels")
-    if pixels is None:
-        return (None, None, None), []
-    steps = tuple(
-        (float(pixels.attrib[key]), pixels.get(f"{key}Unit", "µm")) if key in pixels.attrib else None
-        for key in ("PhysicalSizeZ", "PhysicalSizeY", "PhysicalSizeX")
-    )
-    return steps, [channel.get("Name") or str(i) for i, channel in enumerate(pixels.findall("{*}Channel"))]

@@ -87,7 +87,7 @@ class StoredVoxels:
         index, pauses = self.view.index(box), list(RETRY_PAUSES)
         while True:
             try:
-                return np.asarray(self.view.read(self.array, index))
+                return np.asarray(self.view.read(self.array, index), self.array.dtype.newbyteorder("="))
             except (MemoryError, BigcountError):
                 raise
             except Exception as error:  # each codec and file system raises its own kind

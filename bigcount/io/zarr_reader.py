@@ -10,7 +10,7 @@ import numpy as np
 import zarr
 
 from bigcount.errors import BigcountError
-from bigcount.io.image import Image, Level, Scene, assumed_axes, axis_letter
+from bigcount.io.image import Image, Level, Scene, assumed_axes, axis_letter, element_steps
 from bigcount.io.remote import file_system, refusal
 from bigcount.io.zarr_array import ZarrArray
 from bigcount.io.zarr_stores import METADATA_FILES, CheckedStore, Folder, Place, Remote, Zip
@@ -91,11 +91,11 @@ def read_node(name: str, place: Place, key: str) -> list[Scene]:
 
 
 def _open(place: Place, key: str) -> Any:
-    # Consolidated metadata may be older than the arrays.
-    store = CheckedStore(place.store().with_read_only(True) if not place.store().read_only else place.store())
+    store = CheckedStore(place.store())
     try:
         return zarr.open_array(store, path=key, mode="r")
     except (zarr.errors.NodeNotFoundError, zarr.errors.NodeTypeValidationError):
+        # Consolidated metadata may be older than the arrays.
         return zarr.open_group(store, path=key, mode="r", use_consolidated=False)
 
 
@@ -121,7 +121,9 @@ def _read_plain(place: Place, array: zarr.Array[Any]) -> Image:
     stated = getattr(array.metadata, "dimension_names", None)
     axes = "".join(map(_axis, stated or attributes.get("_ARRAY_DIMENSIONS") or attributes.get("axes") or ()))
     named = len(axes) == array.ndim and axes.strip("?")
-    return Image([Level(ZarrArray.of(place, array))], axes if named else assumed_axes(array.ndim))
+    return Image(
+        [Level(ZarrArray.of(place, array), element_steps(attributes))], axes if named else assumed_axes(array.ndim)
+    )
 
 
 def _axis(stated: Any) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import math
 import os
@@ -17,6 +16,7 @@ from zarr.abc.store import ByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, WrapperStore, ZipStore
 
+from bigcount.io.planes import kept_open
 from bigcount.io.remote import as_os_errors, file_system, without_credentials
 from bigcount.io.stamps import Entry, gather, stat_files
 
@@ -98,8 +98,7 @@ class Zip(Place):
     path: Path
 
     def store(self) -> ZipStore:
-        status = self.path.stat()
-        return _open_zip(self.path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns, os.getpid()))
+        return kept_open(_open_zip, self.path)
 
     def stat(self, key: str) -> Iterable[Entry]:
         return [(key, *entry) for entry in stat_files([str(self.path)])]
@@ -109,9 +108,7 @@ class Zip(Place):
         return ((key,) for key in map(keys.key, itertools.product(*keys.ranges)) if key in stored)
 
 
-@functools.lru_cache(4)
-def _open_zip(path: Path, version: object) -> ZipStore:
-    """Keep a zip file open while it stays the same, since its index is as long as it has chunks."""
+def _open_zip(path: Path) -> ZipStore:
     store = ZipStore(path, mode="r")
     store._sync_open()  # left to the first read, threads would race to do it
     return store
@@ -210,6 +207,10 @@ def place_of(store: Store) -> tuple[Place, str]:
 
 class CheckedStore(WrapperStore[Store]):
     """Refuses what is cut short. Left alone, zarr takes an empty shard for an absent one."""
+
+    @property
+    def read_only(self) -> bool:
+        return True
 
     async def get(self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None) -> Buffer | None:
         with as_os_errors() if isinstance(self._store, FsspecStore) else contextlib.nullcontext():

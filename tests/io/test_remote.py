@@ -23,11 +23,6 @@ WHOLE = (slice(None),) * 3
 LAYOUTS = {"2": {"zarr_format": 2}, "3": {}, "sharded": {"shards": (1, 4, 16, 16)}}
 
 
-@pytest.fixture(autouse=True)
-def _impatient(monkeypatch):
-    monkeypatch.setattr("bigcount.io.volume.RETRY_PAUSES", (0,))
-
-
 def write(folder, **layout):
     array = zarr.create_array(
         folder / "a.zarr", data=VOXELS, chunks=(1, 2, 16, 8), attributes={"axes": list("tzyx")}, **layout
@@ -61,9 +56,8 @@ def test_a_store_on_s3_is_read_and_stamped(s3, tmp_path, layout):
 
 
 def test_an_open_store_keeps_its_credentials_to_itself(s3, tmp_path):
-    system = s3fs.S3FileSystem(key="dummy-key-id", secret="dummy-secret")
     url = s3.upload(write(tmp_path))
-    store = zarr.storage.FsspecStore.from_url(url, {"key": system.key, "secret": system.secret}, read_only=True)
+    store = zarr.storage.FsspecStore.from_url(url, {"key": "dummy-key-id", "secret": "dummy-secret"}, read_only=True)
     for given in (store, zarr.storage.WrapperStore(store)):
         volume = open_volumes(zarr.open_array(given, mode="r"))[0]
         sent = cloudpickle.dumps(volume)

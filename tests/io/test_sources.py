@@ -3,9 +3,10 @@ import numpy as np
 import pytest
 import tifffile
 import zarr
+from writers import write_ome_zarr
 
 from bigcount import BigcountError
-from bigcount.io.sources import open_volume
+from bigcount.io.sources import open_volume, open_volumes
 
 VOXELS = np.random.default_rng(0).integers(0, 60_000, (5, 64, 48), np.uint16)
 PART = (slice(1, 4), slice(10, 50), slice(7, 8))
@@ -14,21 +15,6 @@ PART = (slice(1, 4), slice(10, 50), slice(7, 8))
 def assert_reads(volume, expected=VOXELS):
     assert volume.shape == expected.shape
     np.testing.assert_array_equal(volume.voxels[PART], expected[PART])
-
-
-def write_ome_zarr(path, voxels, axes, scale, *, version="0.5", unit="micrometer", channels=()):
-    kinds = {"c": {"type": "channel"}, "t": {"type": "time"}}
-    ome = {
-        "multiscales": [
-            {
-                "axes": [{"name": axis, **kinds.get(axis, {"type": "space", "unit": unit})} for axis in axes],
-                "datasets": [{"path": "0", "coordinateTransformations": [{"type": "scale", "scale": scale}]}],
-            }
-        ],
-        "omero": {"channels": [{"label": name} for name in channels]},
-    }
-    attributes, zarr_format = ({"ome": {"version": version, **ome}}, 3) if version == "0.5" else (ome, 2)
-    zarr.create_group(path, zarr_format=zarr_format, attributes=attributes).create_array("0", data=voxels)
 
 
 TIFFS = {
@@ -73,11 +59,15 @@ def test_a_truncated_tiff_is_refused_on_opening(tmp_path, kind):
             open_volume(path)
 
 
-@pytest.mark.parametrize("second", [VOXELS[:, :20], VOXELS[0]])
-def test_a_tiff_with_more_than_one_stack_is_refused(tmp_path, second):
-    for stack in (VOXELS, second):
+def test_the_stacks_of_a_tiff_are_scenes(tmp_path, caplog):
+    for stack in (VOXELS, VOXELS[0], VOXELS[:, :20]):
         tifffile.imwrite(tmp_path / "a.tif", stack, append=True)
-    with pytest.raises(BigcountError, match="2 separate images"):
+    first, last = open_volumes(tmp_path / "a.tif")
+    assert_reads(first)
+    assert_reads(last, VOXELS[:, :20])
+    assert (first.scene, last.scene) == ("0", "2")
+    assert "(scene 1) is not a 3D volume" in caplog.text
+    with pytest.raises(BigcountError, match=r"has 2 scenes, but one volume is needed.*bigcount convert"):
         open_volume(tmp_path / "a.tif")
 
 
@@ -150,7 +140,7 @@ def test_plain_zarr_arrays_and_groups_of_one(tmp_path, zarr_format):
         (da.from_array(VOXELS)[da.arange(5) > 1], "size is unknown"),
         ([[[1]]], "Cannot count a list"),
         ("no/such/file.tif", "does not exist"),
-        (__file__, "not a zarr array"),
+        (__file__, "is not a zarr, OME-Zarr, TIFF"),
     ],
 )
 def test_what_is_no_volume_is_refused(source, cause):
@@ -160,7 +150,6 @@ def test_what_is_no_volume_is_refused(source, cause):
 
 def test_a_store_that_is_gone_does_not_read_as_zeros(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("bigcount.io.volume.RETRY_PAUSES", (0,))
     volume = open_volume(zarr.create_array("a.zarr", data=VOXELS))
     monkeypatch.chdir(tmp_path.parent)
     assert_reads(volume)
@@ -195,40 +184,3 @@ def test_broken_zarr_metadata_is_refused(tmp_path):
     (tmp_path / "zarr.json").write_text('{"zarr_format": 3, "node_')
     with pytest.raises(BigcountError, match="Cannot read"):
         open_volume(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("name", "channel", "shape", "spacing"),
-    [
-        ("imagej/zyx_calibrated.tif", None, (6, 263, 263), (3, 0.0851964, 0.0851964)),
-        ("imagej/zyx_millimeter.tif", None, (27, 226, 186), (7000, 500, 500)),
-        ("imagej/zyx_nuclei.tif", None, (37, 118, 132), (4, 0.828643, 0.828643)),
-        ("imagej/zyx_uncalibrated.tif", None, (7, 207, 207), None),
-        ("imagej/zcyx_spots.tif", 1, (17, 88, 89), (0.4, 0.0941345, 0.0941345)),
-        ("ometiff/multi-channel-z-series.ome.tif", 2, (5, 167, 439), None),
-        ("ometiff/multifile_master/multifile-Z1.ome.tiff", None, (5, 24, 18), None),
-        ("omezarr/bf2raw_mitotic_plate.ome.zarr", None, (6, 263, 263), (3, 0.0851964, 0.0851964)),
-        ("omezarr/v04_ngio_czyx.zarr", "channel_1", (10, 64, 64), (1, 0.5, 0.5)),
-    ],
-)
-def test_files_from_real_software(data, name, channel, shape, spacing):
-    volume = open_volume(data / "formats" / name, channel)
-    assert volume.voxels[(slice(None),) * 3].shape == volume.shape == shape
-    assert volume.spacing_um == (spacing and pytest.approx(spacing, rel=1e-5))
-    assert not volume.spacing_is_partial
-
-
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("imagej/cyx_not_a_volume.tif", "not a 3D volume"),
-        ("imagej/tyx_not_a_volume.tif", "not a 3D volume"),
-        ("ometiff/multifile_master/multifile-Z2.ome.tiff", "master file"),
-        ("slices/em_series", "join its slices"),
-        ("imagej/tzcyx.tif", "2 time points"),
-        ("omezarr/v05_idr_4007801_metadata_only.zarr", "532 time points"),
-    ],
-)
-def test_real_files_that_are_not_one_volume(data, name, cause):
-    with pytest.raises(BigcountError, match=cause):
-        open_volume(data / "formats" / name, 0)

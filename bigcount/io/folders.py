@@ -1,0 +1,160 @@
+"""Find the sources in folders, and tell a folder of slices from a folder of stacks."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from bigcount.errors import BigcountError
+from bigcount.io.formats import KINDS, find_reader, is_named_as_image, read_file
+from bigcount.io.hdf5_reader import linked_files, read_hdf5
+from bigcount.io.image import Image, Scene
+from bigcount.io.ome_xml import find_set
+from bigcount.io.remote import is_url
+from bigcount.io.slices_reader import Slices, read_slices, sequences
+from bigcount.io.tiff_reader import read_companion, read_slice, read_tiff, tiff_set
+from bigcount.io.volume import refusing_damage
+from bigcount.io.zarr_reader import is_zarr, read_zarr, read_zipped, zipped_root
+
+#: Hidden files, what file servers leave behind, and HDF5 files of programs that keep no images in them.
+_STRAY = re.compile(r"\..*|__MACOSX|@eaDir|\$RECYCLE\.BIN|.*\.(?:ilp|mat|h5ad)", re.IGNORECASE | re.DOTALL)
+_OUTPUT_MARK = ".bigcount"
+
+
+@dataclass(frozen=True)
+class _Contents:
+    slices: Slices  #: empty unless it is a folder of slices
+    others: list[Path]  #: the other files that are sources, and the folders, in natural order
+
+
+def find_sources(paths: Iterable[str | os.PathLike[str]]) -> list[Path | str]:
+    """List the sources among files, folders and URLs, each once. What is damaged is listed, to be refused later."""
+    sources: list[Path | str] = []
+    searched: set[str] = set()
+    for given in paths:
+        if is_url(given):
+            sources.append(str(given))
+        elif not (path := Path(given)).is_dir():
+            sources.append(path)
+        elif _real(path) not in searched and not _is_output(path):
+            sources += list(_search(path, searched)) or [path]
+    # Folders were cleared of parts as they were searched, but a shell's * gives every member of a set.
+    leads = _leads([source for source in sources if isinstance(source, Path)])
+    unique: dict[str, Path | str] = {}
+    for source in sources:
+        if isinstance(source, str):
+            unique.setdefault(source.rstrip("/"), source)
+        elif source in leads:
+            unique.setdefault(_real(leads[source]), leads[source])
+    return list(unique.values())
+
+
+def read_path(path: Path) -> list[Scene]:
+    """Read a file, a zarr store, a folder of slices, or a folder that holds one source."""
+    if is_zarr(path):
+        return read_zarr(path)
+    if not path.is_dir() or is_named_as_image(path):
+        return read_file(path)
+    contents = _survey(path)
+    if contents.slices:
+        return read_slices(path, contents.slices)
+    found = list(_search(path, set()))
+    if len(found) == 1 and found != [path]:
+        return read_path(found[0])
+    if not found:
+        raise BigcountError(f"{path} holds no {KINDS} image; check the path, or convert its files to one of those.")
+    raise BigcountError(
+        f"{path} holds {len(found)} separate images, not numbered slices of one; name one of them, such as {found[0]}."
+    )
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """Return a key by which numbers sort by their value.
+
+    >>> sorted(["b10", "B9", "a"], key=natural_order)
+    ['a', 'B9', 'b10']
+    """
+    return [int(part) if i % 2 else part.casefold() for i, part in enumerate(re.split(r"([0-9]+)", name))], name
+
+
+def _real(path: Path) -> str:
+    return os.path.realpath(path)  # unlike Path.resolve, it takes a link to itself
+
+
+def _is_output(folder: Path) -> bool:
+    return os.path.lexists(folder / _OUTPUT_MARK)
+
+
+def _search(folder: Path, searched: set[str]) -> Iterator[Path]:
+    searched.add(_real(folder))
+    try:
+        contents = None if is_zarr(folder) or is_named_as_image(folder) else _survey(folder)
+    except OSError:  # opening it will give the reason
+        contents = None
+    if contents is None or contents.slices:
+        yield folder
+    for path in contents.others if contents else ():
+        if not path.is_dir():
+            yield path
+        elif not (_real(path) in searched or _is_output(path) or Path(_real(folder)).is_relative_to(_real(path))):
+            yield from _search(path, searched)
+
+
+def _survey(folder: Path) -> _Contents:
+    entries = sorted((p for p in folder.iterdir() if not _STRAY.fullmatch(p.name)), key=lambda p: natural_order(p.name))
+    leads = _leads([path for path in entries if path.is_dir() or _is_image(path)])
+    files = [path for path in leads if not path.is_dir()]
+    planes = {path: plane for path in files if (plane := _as_slice(path))}
+    numbered = sum(isinstance(planes[path], Image) for group in sequences(planes) for path in group)
+    # A few planes among stacks are their projections or previews, not the slices of one more.
+    slices = planes if numbered > max(1, 3 * (len(files) - len(planes))) else {}
+    return _Contents(slices, [lead for path, lead in leads.items() if path not in slices])
+
+
+def _is_image(path: Path) -> bool:
+    with contextlib.suppress(Exception):  # what cannot be read goes by its name
+        reader = find_reader(path)
+        if reader is read_zipped:
+            return zipped_root(path) is not None
+        if reader is read_companion:
+            return bool(find_set(path).members)
+        if reader:
+            return True
+    return is_named_as_image(path)
+
+
+def _as_slice(path: Path) -> Image | BigcountError | None:
+    """Return a file's plane, or why it cannot be read as a TIFF, or None if it is an image of another kind."""
+    try:
+        with refusing_damage(str(path)):
+            if (reader := find_reader(path)) is None:
+                read_file(path)
+            return read_slice(path) if reader is read_tiff else None
+    except BigcountError as error:
+        return error
+
+
+def _leads(paths: list[Path]) -> dict[Path, Path]:
+    """Drop the files that are only parts of another source, and map the rest to the file by which each is opened."""
+    leads, parts = {}, set[str]()
+    # Some programs write an IMS file's header twice, the second time as .h5.
+    for path in sorted(paths, key=lambda path: path.suffix.lower() != ".ims"):
+        if _real(path) not in parts:
+            lead, members = _parts(path)
+            if not members or not members <= parts:
+                leads[path] = lead
+            parts |= members
+    return {path: leads[path] for path in paths if path in leads and _real(leads[path]) not in parts}
+
+
+def _parts(path: Path) -> tuple[Path, set[str]]:
+    with contextlib.suppress(Exception):  # what is damaged stands for itself
+        reader = find_reader(path)
+        if reader is read_hdf5:
+            return path, set(map(_real, linked_files(path))) - {_real(path)}
+        found = find_set(path) if reader is read_companion else tiff_set(path) if reader is read_tiff else None
+        if found:
+            return found.header, set(map(_real, found.members))
+    return path, set()
