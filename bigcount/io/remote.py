@@ -63,6 +63,9 @@ def refusal(url: str, error: OSError) -> BigcountError:
             "AWS_SECRET_ACCESS_KEY, or set FSSPEC_S3_ANON=true for a public bucket."
         )
     if isinstance(error, FileNotFoundError):
-        return BigcountError(f"There is no zarr array or OME-Zarr image at {url}; check the bucket and the path.")
+        return BigcountError(
+            f"There is no zarr array or OME-Zarr image at {url}; check the bucket and the path, "
+            "and download a file of any other format."
+        )
     reason = " ".join(str(error).split())[:200]
     return BigcountError(f"Cannot reach {url} ({reason}); check the network and the endpoint (AWS_ENDPOINT_URL).")

@@ -43,16 +43,18 @@ class Volume:
 
     def stamp(self) -> str | None:
         """Return a digest that changes whenever the voxels may have, or None where a listing cannot tell."""
-        if not isinstance(stored := self.voxels, StoredVoxels):
-            return None
-        with refusing_damage(self.name):
-            entries = stored.array.listing(stored.view.index())
-            return None if entries is None else digest((self.well, self.scene, self.level, stored.view), entries)
+        # A bucket may allow reading and forbid listing.
+        with refusing_damage(self.name), contextlib.suppress(PermissionError):
+            if isinstance(stored := self.voxels, StoredVoxels):
+                entries = stored.array.listing(stored.view.index())
+                return None if entries is None else digest((self.well, self.scene, self.level, stored.view), entries)
+        return None
 
     def is_blank(self) -> bool:
         """Tell whether this is a zarr volume with no stored chunk, which therefore reads as one value."""
-        with refusing_damage(self.name):
+        with refusing_damage(self.name), contextlib.suppress(PermissionError):
             return isinstance(self.voxels, StoredVoxels) and self.voxels.array.is_blank(self.voxels.view.index())
+        return False
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import zarr
 from numpy.typing import NDArray
+from zarr.core.buffer import Buffer
 
 from bigcount.io.image import Index, StoredArray, naming, to_ranges
 from bigcount.io.stamps import Entry
@@ -23,12 +25,14 @@ class ZarrArray(StoredArray):
     zarr_format: Literal[2, 3]
     pieces: tuple[int, ...]  #: the shape of what one key holds: a shard, or else a chunk
     first_key: str  #: such as ``c/0/0/0`` or ``0.0.0``
+    opening: str  #: "blosc" or "index" where what a key holds opens with its own size
 
     @classmethod
     def of(cls, place: Place, array: zarr.Array[Any]) -> ZarrArray:
         metadata, pieces = array.metadata, array.shards or array.chunks
         first_key = metadata.encode_chunk_key((0,) * array.ndim)
-        return cls(array.shape, array.dtype, array.chunks, place, array.path, metadata.zarr_format, pieces, first_key)
+        stored = (place, array.path, metadata.zarr_format, pieces, first_key, _opening(array))
+        return cls(array.shape, array.dtype, array.chunks, *stored)
 
     def __getitem__(self, index: Index) -> NDArray[Any]:
         array = self._open()
@@ -57,13 +61,24 @@ class ZarrArray(StoredArray):
 
     def _open(self) -> zarr.Array[Any]:
         try:
-            store = CheckedStore(self.place.store())
+            store = CheckedStore(self.place.store(), self._stated_size)
             array = zarr.open_array(store, path=self.key, mode="r", zarr_format=self.zarr_format)
         except (FileNotFoundError, zarr.errors.NodeNotFoundError) as error:
             raise FileNotFoundError(str(error) if type(error) is FileNotFoundError else "it is not there") from None
         if (array.shape, array.dtype) != (self.shape, self.dtype):
             raise FileNotFoundError("another array is in its place")
         return array
+
+    def _stated_size(self, key: str, value: Buffer) -> int:
+        """Return the size that a chunk says it has. Blosc does not look, and decodes whatever lies beyond its end."""
+        if not self.opening or not key[-1].isdigit():
+            return 1
+        content = value.as_numpy_array()
+        if self.opening == "blosc":
+            return max(int.from_bytes(content[12:16].tobytes(), "little"), 16)
+        count = math.prod(self.pieces) // math.prod(self.chunks)
+        index = content[: 16 * count].view("<i8").reshape(count, 2)  # offsets and sizes, or -1 for an absent chunk
+        return int(index.sum(axis=1).max())
 
     def _within(self, name: str) -> str:
         return f"{self.key}/{name}".lstrip("/")
@@ -81,3 +96,10 @@ class ZarrArray(StoredArray):
             part = (slice(max(a, r.start), min(b, r.stop)) for (a, b), r in zip(held, to_ranges(index), strict=True))
             with naming(f"{kind} {keys.key(position)}, which holds [{', '.join(f'{a}:{b}' for a, b in held)}]"):
                 array[tuple(part)]
+
+
+def _opening(array: zarr.Array[Any]) -> str:
+    last: Any = getattr(array.metadata, "codecs", None) or array.compressors or [None]
+    if array.shards:  # an index at the end is lost with the end, and that is noticed
+        return "index" if last[-1].to_dict().get("configuration", {}).get("index_location") == "start" else ""
+    return "blosc" if type(last[-1]).__name__.startswith("Blosc") else ""

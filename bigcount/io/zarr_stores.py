@@ -7,7 +7,7 @@ import itertools
 import math
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -208,6 +208,10 @@ def place_of(store: Store) -> tuple[Place, str]:
 class CheckedStore(WrapperStore[Store]):
     """Refuses what is cut short. Left alone, zarr takes an empty shard for an absent one."""
 
+    def __init__(self, store: Store, least_size: Callable[[str, Buffer], int] = lambda key, value: 1) -> None:
+        super().__init__(store)
+        self._least_size = least_size
+
     @property
     def read_only(self) -> bool:
         return True
@@ -219,6 +223,7 @@ class CheckedStore(WrapperStore[Store]):
             if isinstance(self._store, LocalStore) and (self._store.root / key).is_symlink():
                 raise FileNotFoundError(f"{key} is a link to nothing")
             return None
-        if len(value) < (byte_range.end - byte_range.start if isinstance(byte_range, RangeByteRequest) else 1):
+        asked = byte_range.end - byte_range.start if isinstance(byte_range, RangeByteRequest) else 1
+        if len(value) < asked or (byte_range is None and len(value) < self._least_size(key, value)):
             raise EOFError(f"{key} is cut short")
         return value

@@ -115,3 +115,19 @@ def test_a_passing_error_is_outlasted(tmp_path, monkeypatch, errors, outcome):
         with pytest.raises(outcome):
             voxels[WHOLE]
     np.testing.assert_array_equal(voxels[WHOLE], SERIES[0])
+
+
+@pytest.mark.parametrize("layout", ["2", "3 blosc", "sharded", "index first"])
+def test_a_truncated_chunk_that_blosc_could_not_compress_is_noticed(tmp_path, layout):
+    noise = np.random.default_rng(0).integers(0, 2**16, (2, 16, 32, 32), np.uint16)
+    options = {
+        "chunks": (1, 8, 16, 16),
+        "compressors": {"id": "blosc"} if layout == "2" else BLOSC,
+        **LAYOUTS[layout][0],
+    }
+    zarr.create_array(tmp_path, data=noise, attributes={"axes": list("tzyx")}, **options)
+    voxels, chunk = open_volumes(tmp_path)[1].voxels, tmp_path / LAYOUTS[layout][1]
+    np.testing.assert_array_equal(voxels[WHOLE], noise[1])
+    chunk.write_bytes(chunk.read_bytes()[:-100])
+    with pytest.raises(BigcountError, match=f"{LAYOUTS[layout][1]}, which holds"):
+        voxels[WHOLE]
