@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from bigcount.errors import BigcountError
 
 if TYPE_CHECKING:
+    from bigcount.converting.pipeline import convert
     from bigcount.counting.api import count, count_all, forecast
     from bigcount.counting.batch import Batch
     from bigcount.counting.pipeline import Result
@@ -22,6 +23,7 @@ __all__ = [
     "Evaluation",
     "Result",
     "adapt",
+    "convert",
     "count",
     "count_all",
     "evaluate",
@@ -38,6 +40,7 @@ _HOMES = {
     "Evaluation": "evaluation.scores",
     "Result": "counting.pipeline",
     "adapt": "training.adapt",
+    "convert": "converting.pipeline",
     "count": "counting.api",
     "count_all": "counting.api",
     "evaluate": "evaluation.pipeline",

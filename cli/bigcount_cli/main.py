@@ -10,6 +10,7 @@ import click
 
 import bigcount
 from bigcount_cli.adapt import adapt
+from bigcount_cli.convert import convert
 from bigcount_cli.count import count
 from bigcount_cli.demo import demo
 from bigcount_cli.evaluate import evaluate
@@ -20,7 +21,8 @@ _UNFINISHED = "before the result was written; to finish, run the same command ag
 
 
 @click.group(
-    commands=[adapt, count, demo, evaluate, synth, train], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[adapt, convert, count, demo, evaluate, synth, train],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(bigcount.__version__, prog_name="bigcount")
 def cli() -> None:
