@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _COLOURS = ("00FFFF", "FF00FF", "FFFF00", "00FF00", "FF0000", "0000FF")
-_SAMPLE_STRIDE = 7  # a prime, so that it follows no pattern of the sensor
+_SAMPLE_VOXELS = 2**16
 _PERCENTILES = (0.1, 99.9)
 
 
@@ -24,8 +24,9 @@ class Window:
 
     @classmethod
     def of(cls, voxels: NDArray[Any]) -> "Window":
-        stride = _SAMPLE_STRIDE if voxels.size > 2**18 else 1
-        sample = voxels[::stride, ::stride, ::stride].astype(float)
+        # From every plane, since a thin stack may have one in focus. An odd stride follows no pattern of the sensor.
+        stride = math.isqrt(voxels.size // _SAMPLE_VOXELS) | 1
+        sample = voxels[:, ::stride, ::stride].astype(float)
         sample = sample[np.isfinite(sample)]
         if not sample.size:
             return cls()

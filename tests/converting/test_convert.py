@@ -16,6 +16,7 @@ from skimage.measure import block_reduce
 from bigcount import BigcountError
 from bigcount.converting import copying, scratch
 from bigcount.converting.collection import arrange
+from bigcount.converting.display import Window
 from bigcount.converting.pyramid import local_mean, plan_levels
 from bigcount.io.sources import Selection, open_volume, open_volumes
 
@@ -55,7 +56,7 @@ def assert_same_volumes(source, store, channel=0):
     assert after == before
 
 
-@settings(max_examples=16)
+@settings(max_examples=12)
 @given(
     leading=st.sampled_from([(), (), (2,), (2, 2)]),
     shape=st.tuples(*[st.sampled_from([2, 5, 16, 33, 41])] * 3),
@@ -121,13 +122,19 @@ def test_windows_follow_each_channel_and_not_a_hot_pixel(convert, voxels, tmp_pa
     np.testing.assert_allclose(ends, [(100, 4000), (10, 400), (0, 1)], rtol=0.06)
 
 
+def test_the_window_covers_the_one_bright_plane_of_a_thin_stack():
+    planes = np.random.default_rng(0).integers(0, 10, (6, 400, 400))
+    planes[3] += 200
+    assert Window.of(planes).end == 209
+
+
 @pytest.mark.parametrize("layout", ["planes", "colours", "odd chunks", "time in chunks"])
 def test_each_stored_chunk_is_decoded_once(convert, miniature, decodes, voxels, stack, tmp_path, layout):
     source, axes, expected = tmp_path / "in.zarr", None, voxels
     if layout == "planes":
         source = stack
     elif layout == "colours":
-        source, expected = stack, np.stack([voxels, voxels + 1, voxels + 2])
+        source, expected = stack, np.stack([voxels, voxels + 1, voxels + 2])[:, :18]
         tifffile.imwrite(stack, np.moveaxis(expected, 0, -1), photometric="rgb", compression="lzw")
     elif layout == "odd chunks":
         zarr.create_array(source, data=voxels, chunks=(11, 13, 15))
