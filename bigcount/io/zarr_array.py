@@ -37,7 +37,7 @@ class ZarrArray(StoredArray):
     def __getitem__(self, index: Index) -> NDArray[Any]:
         array = self._open()
         try:
-            voxels = np.asarray(array[index])
+            voxels = _read(array, index)
         except MemoryError:
             raise
         except Exception:
@@ -95,7 +95,14 @@ class ZarrArray(StoredArray):
             held = [(i * n, min(i * n + n, size)) for i, n, size in zip(position, self.pieces, self.shape, strict=True)]
             part = (slice(max(a, r.start), min(b, r.stop)) for (a, b), r in zip(held, to_ranges(index), strict=True))
             with naming(f"{kind} {keys.key(position)}, which holds [{', '.join(f'{a}:{b}' for a, b in held)}]"):
-                array[tuple(part)]
+                _read(array, tuple(part))
+
+
+def _read(array: zarr.Array[Any], index: Index) -> NDArray[Any]:
+    try:
+        return np.asarray(array[index])
+    except ExceptionGroup as group:  # from fetching the parts of a shard at once; its kind decides on a retry
+        raise group.exceptions[0] from None
 
 
 def _opening(array: zarr.Array[Any]) -> str:

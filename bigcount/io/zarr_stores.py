@@ -208,6 +208,10 @@ def place_of(store: Store) -> tuple[Place, str]:
 class CheckedStore(WrapperStore[Store]):
     """Refuses what is cut short. Left alone, zarr takes an empty shard for an absent one."""
 
+    # In later versions of zarr, a wrapper would pass these ways of reading by its own ``get``.
+    get_ranges = getattr(Store, "get_ranges", None)
+    _supports_sync_io = False
+
     def __init__(self, store: Store, least_size: Callable[[str, Buffer], int] = lambda key, value: 1) -> None:
         super().__init__(store)
         self._least_size = least_size

@@ -131,3 +131,5 @@ def test_a_truncated_chunk_that_blosc_could_not_compress_is_noticed(tmp_path, la
     chunk.write_bytes(chunk.read_bytes()[:-100])
     with pytest.raises(BigcountError, match=f"{LAYOUTS[layout][1]}, which holds"):
         voxels[WHOLE]
+    with pytest.raises(BigcountError, match=r"cut short|checksum"):
+        voxels[8:, 16:, 24:]  # a part of a shard is fetched in another way
