@@ -1,33 +1,15 @@
 """Time the whole `bigcount count` command beside a scikit-image watershed, on the same volume and cores."""
 
 import argparse
-import contextlib
 import json
 import math
-import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
-import psutil
-from dask.system import CPU_COUNT
+from timing import count, in_turns, python, ratio
 from volumes import write_dense_volume
 
-
-def run(command: list[str]) -> tuple[float, int, int]:
-    """Return a command's wall time, the peak resident bytes of all its processes together, and its count."""
-    start, peak = time.perf_counter(), 0
-    process = psutil.Popen(command, stdout=subprocess.PIPE, text=True)
-    while process.poll() is None:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
-        time.sleep(0.05)
-    seconds = time.perf_counter() - start
-    if process.returncode:
-        sys.exit(f"{' '.join(command)} failed.")
-    return seconds, peak, int(process.stdout.read().split()[0])
+from bigcount.blockwise.resources import usable_cores
 
 
 def main() -> None:
@@ -42,26 +24,19 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         volume = f"{folder}/volume.zarr"
         true = write_dense_volume(Path(volume), tuple(args.shape), args.diameter)
-        commands = {"bigcount": ["-m", "bigcount_cli", "count", "-o", f"{folder}/out", "--device", args.device]}
+        given = (volume, "--diameter", args.diameter)
+        commands = {"bigcount": lambda: count(*given, "--device", args.device)}
         if not args.no_peer:
-            commands["watershed"] = [str(Path(__file__).with_name("watershed.py")), f"--workers={CPU_COUNT}"]
-        runs = {name: [] for name in commands}
-        for _ in range(args.repeats):  # in turns, so that a change in the machine's load hits both
-            for name, command in commands.items():
-                runs[name].append(run([sys.executable, *command, volume, f"--diameter={args.diameter}"]))
+            commands["watershed"] = lambda: python(
+                Path(__file__).with_name("watershed.py"), *given, "--workers", usable_cores()
+            )
+        timed = in_turns(commands, args.repeats)
 
-    report = {**vars(args), "cores": CPU_COUNT, "true_count": true}
-    for name, results in runs.items():
-        seconds, peaks, counts = zip(*results, strict=True)
-        report[name] = {
-            "median_seconds": round(statistics.median(seconds), 2),
-            "seconds": [round(each, 2) for each in seconds],
-            "megavoxels_per_second": round(math.prod(args.shape) / statistics.median(seconds) / 1e6, 1),
-            "peak_gib": round(max(peaks) / 2**30, 2),
-            "count": counts[0],
-        }
+    for figures in timed.values():
+        figures["megavoxels_per_second"] = round(math.prod(args.shape) / figures["median_seconds"] / 1e6, 1)
+    report = {**vars(args), "cores": usable_cores(), "true_count": true, **timed}
     if not args.no_peer:
-        report["times_faster"] = round(report["watershed"]["median_seconds"] / report["bigcount"]["median_seconds"], 2)
+        report["times_faster"] = ratio(timed, "watershed", "bigcount")
     print(json.dumps(report, indent=2))
 
 

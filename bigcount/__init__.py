@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from bigcount.counting.pipeline import Result
     from bigcount.evaluation.pipeline import evaluate
     from bigcount.evaluation.scores import Evaluation
+    from bigcount.io.describe import describe
     from bigcount.training.adapt import adapt
     from bigcount.training.counter import train_counter
     from bigcount.training.spcyclegan import train_spcyclegan
@@ -26,6 +27,7 @@ __all__ = [
     "convert",
     "count",
     "count_all",
+    "describe",
     "evaluate",
     "forecast",
     "synthesise",
@@ -43,6 +45,7 @@ _HOMES = {
     "convert": "converting.pipeline",
     "count": "counting.api",
     "count_all": "counting.api",
+    "describe": "io.describe",
     "evaluate": "evaluation.pipeline",
     "forecast": "counting.api",
     "synthesise": "training.synth",

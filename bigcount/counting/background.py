@@ -19,8 +19,8 @@ from bigcount.geometry import Box, Shape, as_shape
 
 _CELLS_ACROSS = 2
 _SMOOTHING, _REACH = 1.5, 2  # cells: σ and reach of the surroundings
-# The generator finds nothing under 1.5% of a nucleus's brightness, nor under about 15 σ of the noise averaged over
-# one nucleus. At least 0.4 of that shows as relief.
+# Of a nucleus's brightness, and of the noise averaged over one nucleus. The faintest that the generator finds have
+# more relief than both, and plain noise has less.
 _LEAST_SHARE, _LEAST_SIGMAS = 0.004, 5.5
 
 

@@ -14,7 +14,7 @@ from bigcount.counting.options import Options
 from bigcount.errors import BigcountError
 from bigcount.geometry import Lengths
 from bigcount.io.remote import is_url, without_credentials
-from bigcount.io.sources import Refused, Selection, try_volumes
+from bigcount.io.sources import Refused, Selection, find_sources, try_volumes
 from bigcount.io.volume import Volume
 
 _LONGEST_NAME = 200  # bytes; file systems allow 255
@@ -40,18 +40,14 @@ class Entry:
 
 
 def list_entries(sources: Sequence[Any], selection: Selection, options: Options) -> list[Entry]:
-    if not sources:
-        raise BigcountError("There is nothing to count; give at least one file, folder or array.")
     entries: list[Entry] = []
     for named, group in itertools.groupby(sources, lambda source: isinstance(source, str | os.PathLike)):
         for source in find_sources(list(group)) if named else group:
             name = without_credentials(os.fspath(source)) if named else f"array {len(entries)}"
             entries += _open(source, name, selection, options)
+    if not entries:
+        raise BigcountError("There is nothing to count; give at least one image, or a folder that holds some.")
     return entries
-
-
-def find_sources(paths: list[Any]) -> list[Any]:
-    return paths
 
 
 def _open(source: Any, name: str, selection: Selection, options: Options) -> Iterator[Entry]:

@@ -19,10 +19,9 @@ from bigcount.converting.staging import staging_bytes
 from bigcount.counting import methods
 from bigcount.counting.entries import Entry
 from bigcount.counting.groups import share_diameters
-from bigcount.counting.intensity import Intensity
 from bigcount.counting.options import Options, check_diameter
 from bigcount.counting.pipeline import announce, find_in_block
-from bigcount.counting.plan import Finder, Measures, Plan
+from bigcount.counting.plan import Finder, Plan
 from bigcount.counting.scale import slabs
 from bigcount.counting.survey import USUAL_DIAMETER
 from bigcount.counting.table import ROW
@@ -31,7 +30,7 @@ from bigcount.geometry import Box, Lengths, PerAxis, as_lengths, as_shape
 from bigcount.io.volume import Volume
 
 _PITCH = 1.25  # diameters between the nuclei of dense tissue
-_TRIAL_BRIGHTNESS, _TRIAL_SIDE, _MOST_TRIALS = 200, 128, 64
+_TRIAL_SIDE, _MOST_TRIALS = 128, 64
 _ROW_BYTES = {"csv": (45, 75), "parquet": (12, 22)}  # without and with µm
 _SAVED_BYTES = 55  # for each nucleus, among the finished blocks
 _FINE_ENOUGH = 9  # voxels across a nucleus; the shipped model sees no more
@@ -100,10 +99,9 @@ def forecast_entries(force: Workforce, entries: list[Entry], options: Options, o
 
 
 def _plan(force: Workforce, entry: Entry, options: Options, diameter: PerAxis | None) -> _Planned:
-    volume = entry.require()
+    volume = force.admit(entry.require())
     voxels = as_lengths(USUAL_DIAMETER) if diameter is None else check_diameter(volume, entry.spacing_um, diameter)[1]
-    threshold = options.weights.settings.threshold if options.method == "gan" else _TRIAL_BRIGHTNESS / 2
-    plan = methods.plan(volume.shape, options, voxels, Measures(threshold, Intensity(0, _TRIAL_BRIGHTNESS)))
+    plan = methods.trial_plan(volume.shape, options, voxels)
     return _Planned(
         volume, entry.spacing_um, voxels, diameter is None, plan, force.cut(plan, volume, options.block_shape)
     )
@@ -146,7 +144,7 @@ def _tissue(diameter: Lengths, box: Box) -> NDArray[np.uint8]:
         abs((along / across) % _PITCH - _PITCH / 2) < 0.35
         for along, across in zip(np.ogrid[box.slices], diameter, strict=True)
     )
-    return np.asarray((z & y) * np.uint8(_TRIAL_BRIGHTNESS) * x)
+    return np.asarray((z & y) * np.uint8(methods.TRIAL_BRIGHTNESS) * x)
 
 
 def _sufficient_level(planned: _Planned) -> int | None:

@@ -48,7 +48,7 @@ class _Gan:
         network = self.model.generator.bytes_per_voxel * Box.of(self.tile).grow(self.model.generator.halo).size
         voxels = 0 if self._resamples_first else itemsize * self.source(block).size
         drawing = 4 * seen.size + 2 * block.size + network
-        return voxels + max(resampling_bytes(self.scale, seen, itemsize), drawing, 16 * block.size)
+        return voxels + max(resampling_bytes(self.scale, seen, itemsize), drawing, 20 * block.size)
 
     def find(self, backend: Backend, block: Box, read: Reader) -> BlockCores:
         distance = self._distance(backend, block, read)

@@ -67,7 +67,9 @@ def _estimate_once(
     found: list[tuple[Entry, str | None, Diameter]] = []
     for entry in _spread(members)[:_TRIES]:
         try:
-            stamp, volume = _stamp(entry), entry.require()
+            stamp, volume = _stamp(entry), force.admit(entry.require())
+            if volume.is_blank():
+                continue
             own = find_diameter(
                 force.runner, volume, options.weights, entry.spacing_um, progress=options.progress, hurry=hurry
             )

@@ -3,6 +3,7 @@
 from bigcount.blockwise.run import Runner
 from bigcount.counting.calibrate import sample_intensity
 from bigcount.counting.gan import plan_gan
+from bigcount.counting.intensity import Intensity
 from bigcount.counting.objects import measure_objects, plan_objects
 from bigcount.counting.options import Options
 from bigcount.counting.plan import Measures, Plan
@@ -11,6 +12,7 @@ from bigcount.counting.watershed import measure_watershed, plan_watershed
 from bigcount.geometry import Lengths, Shape
 from bigcount.io.volume import Volume
 
+TRIAL_BRIGHTNESS = 200
 _QUIET = 0.1  # the share of a volume whose noise is taken for the background's
 
 
@@ -31,3 +33,9 @@ def plan(shape: Shape, options: Options, diameter_voxels: Lengths | None, measur
     if options.method == "watershed":
         return plan_watershed(shape, diameter_voxels, measures)
     return plan_gan(shape, diameter_voxels, measures, options.weights)
+
+
+def trial_plan(shape: Shape, options: Options, diameter_voxels: Lengths | None) -> Plan:
+    """Plan for nuclei of ``TRIAL_BRIGHTNESS`` on black. It takes no reading, and has the real plan's sizes."""
+    threshold = options.weights.settings.threshold if options.method == "gan" else TRIAL_BRIGHTNESS / 2
+    return plan(shape, options, diameter_voxels, Measures(threshold, Intensity(0, TRIAL_BRIGHTNESS)))

@@ -59,12 +59,14 @@ def count_volume(
     force: Workforce, volume: Volume, options: Options, out: Path | None, estimate: PerAxis | None = None
 ) -> Result:
     """``estimate`` is a diameter that was estimated for several volumes together."""
-    spacing_um = options.check(volume)
+    spacing_um = options.check(force.admit(volume))
     announce(volume, spacing_um, force)
     with contextlib.ExitStack() as stack:
         output = stack.enter_context(claim(out)) if out else None
         run = _Run(force, volume, options, output, volume.stamp(), stack)
         lengths, voxels = run.diameter(spacing_um, estimate)
+        trial = methods.trial_plan(volume.shape, options, voxels)
+        force.cut(trial, volume, options.block_shape)  # what cannot fit is refused before the survey
         measures = run.measure(voxels)
         plan = methods.plan(volume.shape, options, voxels, measures)
         if not plan.finder:
@@ -72,7 +74,7 @@ def count_volume(
             logger.warning("Nothing of this size stands out from the noise in %s; %s.", volume.name, hint)
 
         saved = Saved(output.work, repr((run.setting, plan.finder)), run.stamp) if output else None
-        tiling = force.cut(plan, volume, options.block_shape, saved.block_shape() if saved else None)
+        tiling = force.cut(trial, volume, options.block_shape, saved.block_shape() if saved else None)
         rows, reused = run.find_rows(plan, tiling, saved)
         if volume.stamp() != run.stamp:
             raise BigcountError(f"{volume.name} changed while it was counted; once it is complete, count it again.")

@@ -46,6 +46,15 @@ class Workforce:
         memory, threads = min(limits, key=lambda limit: (limit[0] - _IDLE_BYTES) / limit[1])
         return cls(runner, "cpu" if "cpu" in devices else "cuda", versions[0], memory, threads)
 
+    def admit(self, volume: Volume) -> Volume:
+        """Refuse a volume of which no worker could read even one voxel."""
+        if (needed := _IDLE_BYTES + _decoding_bytes(volume, (1, 1, 1))) > self.memory:
+            raise BigcountError(
+                f"A worker needs {show_bytes(needed)} to decode a chunk of {volume.name}, but has "
+                f"{show_bytes(self.memory)}; store it in chunks smaller than {show(volume.chunks)}."
+            )
+        return volume
+
     def cut(self, plan: Plan, volume: Volume, asked: Shape | None, earlier: Shape | None = None) -> Tiling:
         """Choose the blocks: as ``asked`` in input voxels, or else an ``earlier`` run's, or else ones that fit."""
 
@@ -57,8 +66,6 @@ class Workforce:
             tiling = plan_tiling(shape, plan.tile, step, asked or plan.usual_block, self.runner.slots, fits)
         if not fits(tiling):
             remedy = "pass a smaller --block" if tiling.block != tiling.tile else "give it more memory"
-            if _decoding_bytes(volume, volume.shape) > self.memory / self.threads / 2:
-                remedy = f"store the volume in chunks smaller than {show(volume.chunks)}"
             raise BigcountError(
                 f"A worker needs {show_bytes(self.needs(plan, volume, tiling))} for {self.threads} block(s) of "
                 f"{show(input_block(plan, tiling))} voxels at a time, but has {show_bytes(self.memory)}; {remedy}"
@@ -72,8 +79,7 @@ class Workforce:
 
     def needs(self, plan: Plan, volume: Volume, tiling: Tiling) -> int:
         """Return the most bytes that the worker will hold."""
-        if not plan.finder:
-            return 0
+        assert plan.finder
         block = tiling.largest_block()
         decoding = _decoding_bytes(volume, plan.finder.source(block).shape)
         at_once = min(self.threads, tiling.block_count)
@@ -87,7 +93,7 @@ def input_block(plan: Plan, tiling: Tiling) -> Shape:
 def _decoding_bytes(volume: Volume, read: Shape) -> int:
     """A chunk is held twice: as stored, and decoded."""
     sides = zip(read, volume.shape, volume.chunks, strict=True)
-    touched = math.prod(min(part // chunk + 2, -(-whole // chunk)) for part, whole, chunk in sides)
+    touched = math.prod(min((part + 2 * chunk - 2) // chunk, -(-whole // chunk)) for part, whole, chunk in sides)
     at_once = 1 if staging_bytes(volume) else min(touched, _CHUNKS_AT_ONCE)
     return 2 * at_once * math.prod(volume.chunks) * volume.dtype.itemsize
 

@@ -13,6 +13,7 @@ from bigcount.io.hdf5_reader import linked_files, read_hdf5
 from bigcount.io.image import Image, Scene
 from bigcount.io.ome_xml import find_set
 from bigcount.io.remote import is_url
+from bigcount.io.results import WORK
 from bigcount.io.slices_reader import Slices, read_slices, sequences
 from bigcount.io.tiff_reader import read_companion, read_slice, read_tiff, tiff_set
 from bigcount.io.volume import refusing_damage
@@ -20,7 +21,6 @@ from bigcount.io.zarr_reader import is_zarr, read_zarr, read_zipped, zipped_root
 
 #: Hidden files, what file servers leave behind, and HDF5 files of programs that keep no images in them.
 _STRAY = re.compile(r"\..*|__MACOSX|@eaDir|\$RECYCLE\.BIN|.*\.(?:ilp|mat|h5ad)", re.IGNORECASE | re.DOTALL)
-_OUTPUT_MARK = ".bigcount"
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,9 @@ def find_sources(paths: Iterable[str | os.PathLike[str]]) -> list[Path | str]:
             sources.append(str(given))
         elif not (path := Path(given)).is_dir():
             sources.append(path)
-        elif _real(path) not in searched and not _is_output(path):
-            sources += list(_search(path, searched)) or [path]
+        elif _real(path) not in searched:
+            # A folder without images is listed to be refused, unless a shell's * has picked up earlier results.
+            sources += list(_search(path, searched)) or [path] * (not (path / WORK).exists())
     # Folders were cleared of parts as they were searched, but a shell's * gives every member of a set.
     leads = _leads([source for source in sources if isinstance(source, Path)])
     unique: dict[str, Path | str] = {}
@@ -83,10 +84,6 @@ def _real(path: Path) -> str:
     return os.path.realpath(path)  # unlike Path.resolve, it takes a link to itself
 
 
-def _is_output(folder: Path) -> bool:
-    return os.path.lexists(folder / _OUTPUT_MARK)
-
-
 def _search(folder: Path, searched: set[str]) -> Iterator[Path]:
     searched.add(_real(folder))
     try:
@@ -98,7 +95,7 @@ def _search(folder: Path, searched: set[str]) -> Iterator[Path]:
     for path in contents.others if contents else ():
         if not path.is_dir():
             yield path
-        elif not (_real(path) in searched or _is_output(path) or Path(_real(folder)).is_relative_to(_real(path))):
+        elif not (_real(path) in searched or Path(_real(folder)).is_relative_to(_real(path))):
             yield from _search(path, searched)
 
 

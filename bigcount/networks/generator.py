@@ -61,7 +61,7 @@ class FoldedGenerator(Generator):
     """
 
     def __init__(self, *, fine: int, coarse: int, depth: int) -> None:
-        super().__init__(halo=5 + 4 * depth, bytes_per_voxel=16 + 3 * fine + coarse // 4)
+        super().__init__(halo=5 + 4 * depth, bytes_per_voxel=12 + 2 * fine + coarse // 8)
         self.encode = nn.Sequential(_unit(8, fine, 2), _unit(fine, fine, 3))
         self.middle = nn.Sequential(_unit(fine, coarse, 2, stride=2), *(_unit(coarse, coarse, 3) for _ in range(depth)))
         self.up = nn.Linear(coarse, 8 * fine)

@@ -123,9 +123,9 @@ def test_a_tree_is_searched_in_natural_order(tmp_path):
         (root / stray).write_text("II, then MM")
     with zipfile.ZipFile(root / "protocol.docx", "w") as document:
         document.writestr("text.xml", "")
-    for hidden in ("data/.trash/s.tif", "data/out/labels.tif", "beside/s.tif"):
+    for hidden in ("data/.trash/s.tif", "data/out/.bigcount/copy.tif", "beside/s.tif"):
         save(tmp_path / hidden)
-    (root / "out/.bigcount").mkdir()
+    (root / "a/.bigcount").mkdir()  # results were once written beside these stacks
     for link, target in {"b/up": "../..", "b/root": "..", "b/self": "self", "b/again.tif": "../a/s2.TIF"}.items():
         (root / link).symlink_to(target)
     expected = [root / name for name in names]

@@ -1,0 +1,88 @@
+"""How the time and memory of `bigcount count` grow with the volume, and what background and resuming cost."""
+
+import argparse
+import functools
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import zarr
+from timing import bigcount, count, in_turns, ratio, summarise
+from volumes import write_dense_volume
+
+from bigcount.blockwise.cluster import Cluster
+from bigcount.blockwise.resume import Saved, map_blocks
+from bigcount.blockwise.tiling import plan_tiling
+from bigcount.counting import api, methods
+from bigcount.counting.options import Options
+from bigcount.counting.pipeline import find_in_block
+from bigcount.geometry import Box
+from bigcount.io.sources import open_volume
+
+_SMALL, _LARGE, _DIAMETER = (512, 512, 512), (1024, 1024, 1280), 10
+_VOXELS = (_DIAMETER,) * 3
+
+
+def size(folder: Path, args: argparse.Namespace) -> dict:
+    """Ten times the voxels, and then the same command again."""
+    true = {
+        name: write_dense_volume(folder / name, shape, _DIAMETER)
+        for name, shape in {"small": _SMALL, "large": _LARGE}.items()
+    }
+    report = in_turns({"small": lambda: count(folder / "small", "--diameter", _DIAMETER)}, args.repeats)
+    large = ("count", folder / "large", "--diameter", _DIAMETER, "-o", folder / "out")
+    forecast = api.forecast(folder / "large", diameter=_DIAMETER)
+    report |= {name: summarise(bigcount(*large)) for name in ("large", "again")}
+    return report | {
+        "true_counts": true,
+        "times_the_time": ratio(report, "large", "small"),
+        "times_the_memory": ratio(report, "large", "small", "peak_gib"),
+        "forecast": {"seconds": round(forecast["seconds"], 1), "gib": round(forecast["worker_bytes"] / 2**30, 2)},
+    }
+
+
+def background(folder: Path, args: argparse.Namespace) -> dict:
+    """Blocks of camera noise, saved as in a real run, against reading them and against tissue."""
+    write_dense_volume(folder / "tissue", _SMALL, _DIAMETER)
+    tissue = zarr.open_array(folder / "tissue")
+    noise = zarr.create_array(folder / "noise", shape=_SMALL, chunks=tissue.chunks, dtype=tissue.dtype)
+    rng, options = np.random.default_rng(0), Options(diameter=_DIAMETER)
+    for box in Box.of(_SMALL).split((128, 128, 128)):
+        noise[box.slices] = rng.poisson(100, box.shape)
+    noise[:128, :128, :128] = tissue[:128, :128, :128]
+
+    with Cluster("cpu").start() as runner:
+        volumes = {name: open_volume(folder / name) for name in ("noise", "tissue")}
+        measures = {name: methods.measure(runner, volume, options, _VOXELS) for name, volume in volumes.items()}
+        noise[:128, :128, :128] = noise[-128:, :128, :128]  # the survey needed nuclei, but no block may hold any
+
+        def seconds(name: str, *, only_read: bool = False) -> float:
+            plan = methods.plan(_SMALL, options, _VOXELS, measures[name])
+            tiling = plan_tiling(plan.scale.model_shape, plan.tile, plan.scale.step, None, runner.slots)
+            source, work = plan.finder.source, functools.partial(find_in_block, plan.finder, "cpu")
+            with tempfile.TemporaryDirectory() as out:
+                start, saved = time.perf_counter(), None if only_read else Saved(Path(out), "", None)
+                task = (lambda block, read: read(source(block)).size) if only_read else work
+                list(map_blocks(runner, lambda: volumes[name], tiling, task, source, saved))
+                return time.perf_counter() - start
+
+        turns = [(seconds("noise", only_read=True), seconds("noise"), seconds("tissue")) for _ in range(args.repeats)]
+    reading, counting, dense = np.median(turns, axis=0).round(2).tolist()
+    return {"reading": reading, "background": counting, "tissue": dense, "times_reading": round(counting / reading, 2)}
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (size, background)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
+    parser.add_argument("--repeats", type=int, default=3, help="of all but the large volume")
+    args = parser.parse_args()
+    for name in args.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            print(json.dumps({name: parts[name](Path(folder), args)}, indent=2), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""Plain background is left out, and the generator would have found nothing there."""
+
+import numpy as np
+import pytest
+from phantoms import assert_found, balls, scattered
+
+from bigcount.backend import get_backend
+from bigcount.counting import background
+from bigcount.counting.gan import plan_gan
+from bigcount.counting.intensity import Intensity
+from bigcount.counting.plan import Measures
+from bigcount.counting.readings import examine, noise_in
+from bigcount.geometry import Box
+from bigcount.networks.generator import FoldedGenerator
+from bigcount.networks.weights import load_model
+
+
+@pytest.fixture
+def no_rule(monkeypatch):
+    def lift():
+        monkeypatch.setattr(background, "_LEAST_SHARE", -1)
+        monkeypatch.setattr(background, "_LEAST_SIGMAS", -1)
+
+    return lift
+
+
+@pytest.mark.parametrize("diameter", [(10, 10, 10), (3, 12, 12), (16, 16, 16)], ids=str)
+@pytest.mark.parametrize("noise", [0, 0.02, 0.1])
+def test_the_faintest_nuclei_that_the_generator_finds_are_kept(device, no_rule, diameter, noise):
+    shape, stretch = tuple(6 * side for side in diameter), np.array(diameter) / 10
+
+    def draw(brightness):
+        centres = scattered((60, 60, 60), pitch=30) * stretch
+        options = {"diameter": diameter, "background": 21_000, "noise": noise * 10_000, "blur": 0.8 * stretch}
+        return balls(shape, centres, brightness=brightness * 10_000, **options)
+
+    def sweep():
+        finder = plan_gan(shape, diameter, measures, load_model()).finder
+        block = Box.of(finder.scale.model_shape)
+        found = [finder.find(get_backend(device), block, lambda box, i=image: i[box.slices]) for image in images]
+        return [cores.sums.tolist() for cores in finder.accept(each.cores for each in found)]
+
+    measures = Measures(0.55, Intensity(20_000, 30_000), noise and noise_in([examine(draw(0), diameter)]))
+    images = [draw(max(noise, 0.012) * factor) for factor in (0.3, 0.6, 0.9, 1.4, 2.5)]
+    with_rule = sweep()
+    no_rule()
+    assert with_rule == sweep()
+    assert (len(with_rule[0]), len(with_rule[-1])) == (0, 8)
+
+
+@pytest.mark.parametrize("diameter", [9, 14])
+def test_the_generator_runs_only_near_nuclei(count, monkeypatch, no_rule, diameter):
+    tiles, forward = [], FoldedGenerator.forward
+    monkeypatch.setattr(FoldedGenerator, "forward", lambda self, tile: tiles.append(1) or forward(self, tile))
+    # One lies on the corner of eight tiles, and one in the last plane of a ragged one.
+    centres = np.array([(63.5, 63.5, 63.5), (126, 180, 20)]) * diameter / 9
+    image = balls(tuple(side * diameter // 9 for side in (127, 192, 192)), centres, diameter=diameter)
+    tables = []
+    for block in (1, 1000):
+        tiles.clear()
+        result = count(image, diameter=diameter, block=block)
+        assert_found(result, centres, within=diameter / 4)
+        assert len(tiles) == 9 or result.summary["device"] == "cuda"  # whose workers are other processes
+        tables.append(result.nuclei)
+    no_rule()
+    assert tables[0].equals(tables[1])
+    assert tables[0].equals(count(image, diameter=diameter).nuclei)
