@@ -13,7 +13,7 @@ from timing import python
 
 from bigcount.backend import get_backend
 from bigcount.blockwise.tiling import Tiling
-from bigcount.counting.components import BlockCores, Cores, find_cores, key_voxels, voxel_keys
+from bigcount.counting.components import BlockCores, Cores, find_cores, vertex_grid
 from bigcount.counting.merge import merge_cores
 from bigcount.counting.scale import Scale
 from bigcount.counting.table import Table, to_rows
@@ -34,15 +34,15 @@ def simulate(tiling: Tiling) -> tuple[Iterator[tuple[Box, BlockCores]], int]:
     distance[*voxels.T] = rng.integers(141, 256, voxels.shape[:2]).T
     inner = Box((_SIDE,) * 3, (2 * _SIDE,) * 3)
     pattern = find_cores(get_backend("cpu"), distance, 140, inner, (3 * _SIDE,) * 3)
-    seams = key_voxels(pattern.seam_voxels, (3 * _SIDE,) * 3)
+    seams = np.array(np.unravel_index(pattern.seam_vertices, vertex_grid((3 * _SIDE,) * 3)))
 
     def blocks() -> Iterator[tuple[Box, BlockCores]]:
         for box in tiling.blocks():
             shift, sums = np.subtract(box.start, inner.start), pattern.cores.sums.copy()
             # The jitter keeps Parquet from gaining by the repetition.
             sums[:, 2:] += (sums[:, 1:2] * (shift + rng.uniform(-0.5, 0.5, (len(sums), 3)))).astype(np.int64)
-            keys = voxel_keys(*(along + by for along, by in zip(seams, shift, strict=True)), tiling.shape)
-            yield box, BlockCores(Cores(sums, pattern.cores.peaks), keys, pattern.seam_cores)
+            vertices = np.ravel_multi_index(seams + shift[:, None], vertex_grid(tiling.shape))
+            yield box, BlockCores(Cores(sums, pattern.cores.peaks), vertices, pattern.seam_cores)
 
     is_cut = (starts < 0) & (starts > -_CORE)  # such a core shows at both faces of the volume
     return blocks(), int((is_cut + tiling.grid).prod(axis=1).sum())

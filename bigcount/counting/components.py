@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bigcount.backend import Array, Backend
-from bigcount.geometry import Box, Shape
+from bigcount.geometry import Box, Shape, as_shape
+
+_CORNERS = np.indices((2, 2, 2)).reshape(3, 8)
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,12 @@ class Cores:
 @dataclass(frozen=True)
 class BlockCores:
     cores: Cores
-    seam_voxels: NDArray[np.int64]  #: (m,): ``voxel_keys`` of the core voxels that border on another block
+    seam_vertices: NDArray[np.int64]  #: (m,): the cores' vertices on another block, by flat index in ``vertex_grid``
     seam_cores: NDArray[np.int32]  #: (m,): the row of ``cores`` that each belongs to
 
     @property
     def size(self) -> int:
-        return len(self.cores.peaks) + len(self.seam_voxels)
+        return len(self.cores.peaks) + len(self.seam_vertices)
 
     def on_seams(self) -> NDArray[np.bool_]:
         """Mark the cores that another block may add to."""
@@ -51,14 +53,14 @@ class BlockCores:
     def select(self, keep: NDArray[np.bool_]) -> BlockCores:
         """Keep some cores, among which are all those on seams."""
         rows = (keep.cumsum() - 1).astype(np.int32)
-        return BlockCores(self.cores.select(keep), self.seam_voxels, rows[self.seam_cores])
+        return BlockCores(self.cores.select(keep), self.seam_vertices, rows[self.seam_cores])
 
     def to_arrays(self) -> dict[str, NDArray[Any]]:
-        return vars(self.cores) | {"seam_voxels": self.seam_voxels, "seam_cores": self.seam_cores}
+        return vars(self.cores) | {"seam_vertices": self.seam_vertices, "seam_cores": self.seam_cores}
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, NDArray[Any]]) -> BlockCores:
-        return cls(Cores(arrays["sums"], arrays["peaks"]), arrays["seam_voxels"], arrays["seam_cores"])
+        return cls(Cores(arrays["sums"], arrays["peaks"]), arrays["seam_vertices"], arrays["seam_cores"])
 
 
 NO_BLOCK_CORES = BlockCores(
@@ -66,15 +68,9 @@ NO_BLOCK_CORES = BlockCores(
 )
 
 
-def voxel_keys(z: Array, y: Array, x: Array, shape: Shape) -> Array:
-    """Number voxels in C order, with a gap after each row and plane so that no neighbour wraps around."""
-    return (z * (shape[1] + 1) + y) * (shape[2] + 1) + x
-
-
-def key_voxels(keys: NDArray[np.int64], shape: Shape) -> list[NDArray[np.int64]]:
-    """Undo ``voxel_keys``."""
-    rows, x = np.divmod(keys, shape[2] + 1)
-    return [*np.divmod(rows, shape[1] + 1), x]
+def vertex_grid(shape: Shape) -> Shape:
+    """Return the shape of the grid of the voxels' corners. Voxels are 26-connected just where they share one."""
+    return as_shape(np.add(shape, 1))
 
 
 def find_cores(backend: Backend, distance: Array, level: int, block: Box, shape: Shape) -> BlockCores:
@@ -95,16 +91,23 @@ def find_cores(backend: Backend, distance: Array, level: int, block: Box, shape:
     sums = [xp.bincount(core, weights=w) for w in (xp.ones_like(weight), weight, *(weight * p for p in position))]
     peaks = xp.zeros(int(count), np.int32)
     xp.maximum.at(peaks, core, height)
+    cores = Cores(backend.to_host(xp.stack(sums, axis=1)).astype(np.int64), backend.to_host(peaks).astype(np.uint8))
 
-    on_seam = xp.zeros(len(flat), bool)
-    for along, (start, stop), size in zip(position, block.spans, shape, strict=True):
-        on_seam |= ((along == start) & (start > 0)) | ((along == stop - 1) & (stop < size))
-    z, y, x = (along[on_seam] for along in position)
-    return BlockCores(
-        Cores(backend.to_host(xp.stack(sums, axis=1)).astype(np.int64), backend.to_host(peaks).astype(np.uint8)),
-        backend.to_host(voxel_keys(z, y, x, shape)),
-        backend.to_host(core[on_seam]),
+    at_seam = _on_seam(position, block, shape, extent=1)
+    corners = [backend.to_host(along[at_seam])[:, None] + step for along, step in zip(position, _CORNERS, strict=True)]
+    shared = _on_seam(corners, block, shape, extent=0)
+    numbers = np.ravel_multi_index([along[shared] for along in corners], vertex_grid(shape))
+    vertices, first = np.unique(numbers, return_index=True)
+    return BlockCores(cores, vertices, backend.to_host(core[at_seam])[shared.nonzero()[0][first]])
+
+
+def _on_seam(position: list[Array], block: Box, shape: Shape, *, extent: int) -> Array:
+    """Mark the voxels, of ``extent`` 1, or the vertices, of extent 0, that touch another block."""
+    z, y, x = (
+        ((along == start) & (start > 0)) | ((along == stop - extent) & (stop < size))
+        for along, (start, stop), size in zip(position, block.spans, shape, strict=True)
     )
+    return z | y | x
 
 
 def drop_specks(found: BlockCores, least: int) -> BlockCores:

@@ -1,6 +1,10 @@
-"""Join the parts of cores across the faces, edges and corners of blocks, while the blocks arrive."""
+"""Join the parts of cores across the faces, edges and corners of blocks, while the blocks arrive.
 
-import itertools
+Parts that share a vertex are one core. Each face, edge and corner between blocks is a *site*, and its vertices are
+compared once, when the last block around it has arrived.
+"""
+
+import functools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -9,11 +13,11 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from bigcount.blockwise.tiling import Tiling
-from bigcount.counting.components import BlockCores, Cores, key_voxels, voxel_keys
-from bigcount.geometry import Box, Shape
+from bigcount.counting.components import BlockCores, Cores, vertex_grid
+from bigcount.geometry import Box
 
-_LATER_NEIGHBOURS = [step for step in itertools.product((-1, 0, 1), repeat=3) if step > (0, 0, 0)]
-_BATCH = 2**19  # cores and seam voxels
+_BATCH = 2**19  # cores and vertices
+_Held = tuple[BlockCores, NDArray[np.intp]]  # with the site of each vertex
 
 
 def merge_cores(blocks: Iterable[tuple[Box, BlockCores]], tiling: Tiling, batch: int = _BATCH) -> Iterator[Cores]:
@@ -22,56 +26,50 @@ def merge_cores(blocks: Iterable[tuple[Box, BlockCores]], tiling: Tiling, batch:
     Only the cores that border on a block still to come are held, so memory follows the front between the finished
     blocks and the rest.
     """
-    waiting = np.ones(tiling.grid, bool)
-    held: list[BlockCores] = []
+    # Along each axis, even places are the planes between blocks, and odd ones the blocks' insides.
+    along = [np.r_[1, np.resize([1, 2], 2 * count - 1), 1].astype(np.int8) for count in tiling.grid]
+    awaited = functools.reduce(np.multiply.outer, along)
+    held: list[_Held] = []
     front = arrived = 0
     for box, found in blocks:
-        waiting[tuple(np.floor_divide(box.start, tiling.block))] = False
-        if len(found.cores.peaks):
-            held.append(found)
+        first = 2 * np.floor_divide(box.start, tiling.block)
+        awaited[*(slice(at, at + 3) for at in first)] -= 1
+        if found.size:
+            vertices = zip(
+                np.unravel_index(found.seam_vertices, vertex_grid(tiling.shape)), box.spans, first, strict=True
+            )
+            sites = [at + (vertex > start) + (vertex == stop) for vertex, (start, stop), at in vertices]
+            held.append((found, np.ravel_multi_index(sites, awaited.shape)))
             arrived += found.size
-        # Waiting for more than the front holds keeps the cost of joining it again in proportion.
-        if arrived > max(batch, 2 * front):
-            whole, rest = _split(_join(held, tiling.shape), waiting, tiling)
-            held, front, arrived = [rest], rest.size, 0
+        # Waiting for more than the front holds keeps the cost of carrying it in proportion.
+        if arrived > max(batch, front):
+            whole, rest = _join(held, awaited)
+            held, front, arrived = [rest], rest[0].size, 0
             yield whole
-    assert not waiting.any(), "a block is missing"
+    assert not awaited.any(), "a block is missing"
     if held:
-        yield _join(held, tiling.shape).cores
+        yield _join(held, awaited)[0]
 
 
-def _join(blocks: list[BlockCores], shape: Shape) -> BlockCores:
+def _join(held: list[_Held], awaited: NDArray[np.int8]) -> tuple[Cores, _Held]:
+    """Return the cores that are whole, and those that an awaited block may add to."""
+    blocks, sites = [block for block, _ in held], np.concatenate([sites for _, sites in held])
     firsts = np.cumsum([0, *(len(block.cores.peaks) for block in blocks)])
-    keys = np.concatenate([block.seam_voxels for block in blocks])
+    vertices = np.concatenate([block.seam_vertices for block in blocks])
     parts = np.concatenate([block.seam_cores + first for block, first in zip(blocks, firsts, strict=False)])
-    order = keys.argsort(kind="stable")  # each block's keys are sorted already, which this kind makes use of
-    keys, parts = keys[order], parts[order]
+    is_open = awaited.take(sites) > 0
 
-    links = []
-    for step in _LATER_NEIGHBOURS:
-        wanted = keys + voxel_keys(step[0], step[1], step[2], shape)
-        found = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
-        joined = (keys[found] == wanted) & (parts[found] != parts)
-        links.append([parts[joined], parts[found[joined]]])
-    here, there = np.concatenate(links, axis=1)
-    graph = sparse.coo_array((np.ones(len(here), bool), (here, there)), shape=(firsts[-1], firsts[-1]))
+    order = np.flatnonzero(~is_open)
+    order = order[vertices[order].argsort()]
+    shared = np.flatnonzero(np.diff(vertices[order]) == 0)
+    links = (parts[order[shared]], parts[order[shared + 1]])
+    graph = sparse.coo_array((np.ones(len(shared), bool), links), shape=(firsts[-1], firsts[-1]))
     count, core_of_part = connected_components(graph, directed=False)
 
-    whole = Cores(np.zeros((count, 5), np.int64), np.zeros(count, np.uint8))
-    for total, column in zip(whole.sums.T, np.concatenate([block.cores.sums for block in blocks]).T, strict=True):
+    cores = Cores(np.zeros((count, 5), np.int64), np.zeros(count, np.uint8))
+    for total, column in zip(cores.sums.T, np.concatenate([block.cores.sums for block in blocks]).T, strict=True):
         np.add.at(total, core_of_part, column)
-    np.maximum.at(whole.peaks, core_of_part, np.concatenate([block.cores.peaks for block in blocks]))
-    return BlockCores(whole, keys, core_of_part[parts])
-
-
-def _split(joined: BlockCores, waiting: NDArray[np.bool_], tiling: Tiling) -> tuple[Cores, BlockCores]:
-    """Part the whole cores from those that a waiting block may add to."""
-    position = key_voxels(joined.seam_voxels, tiling.shape)
-    around = [
-        (np.maximum(along - 1, 0) // side, np.minimum(along + 1, size - 1) // side)
-        for along, side, size in zip(position, tiling.block, tiling.shape, strict=True)
-    ]
-    exposed = np.any([waiting[corner] for corner in itertools.product(*around)], axis=0)
-    front = BlockCores(joined.cores, joined.seam_voxels[exposed], joined.seam_cores[exposed])
+    np.maximum.at(cores.peaks, core_of_part, np.concatenate([block.cores.peaks for block in blocks]))
+    front = BlockCores(cores, vertices[is_open], core_of_part[parts[is_open]])
     unfinished = front.on_seams()
-    return joined.cores.select(~unfinished), front.select(unfinished)
+    return cores.select(~unfinished), (front.select(unfinished), sites[is_open])

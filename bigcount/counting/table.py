@@ -42,7 +42,7 @@ class Table:
         for start, stop in itertools.pairwise(range(len(cuts) + 2)):
             pieces = [batch[at[start] : at[stop]] for batch, at in zip(self.batches, bounds, strict=True)]
             part = np.frombuffer(b"".join(piece.data for piece in pieces), ROW)
-            yield self._spell(part.take(np.lexsort((_pair(part, "x", "peak"), _pair(part, "z", "y")))), first)
+            yield self._spell(_in_order(part), first)
             first += len(part)
 
     def _spell(self, rows: NDArray[np.void], first: int) -> Columns:
@@ -68,6 +68,15 @@ def _rows(cores: Cores, scale: Scale) -> NDArray[np.void]:
     rows["z"], rows["y"], rows["x"] = np.rint(scale.to_input(cores.centres) * _PER_VOXEL).T
     rows["peak"] = cores.peaks
     return rows.take(rows["z"].argsort())
+
+
+def _in_order(rows: NDArray[np.void]) -> NDArray[np.void]:
+    """Sort by z, y, x and peak. Few rows share z and y, and only those need the slower sort by two keys."""
+    rows = rows.take(_pair(rows, "z", "y").argsort())
+    same = np.diff(_pair(rows, "z", "y")) == 0
+    tied = np.flatnonzero(np.r_[same, False] | np.r_[False, same])
+    rows[tied] = rows[tied[np.lexsort((_pair(rows[tied], "x", "peak"), _pair(rows[tied], "z", "y")))]]
+    return rows
 
 
 def _pair(rows: NDArray[np.void], major: str, minor: str) -> NDArray[np.uint64]:
