@@ -7,13 +7,12 @@ from bigcount.counting.intensity import Intensity
 from bigcount.counting.objects import measure_objects, plan_objects
 from bigcount.counting.options import Options
 from bigcount.counting.plan import Measures, Plan
-from bigcount.counting.readings import noise_in
+from bigcount.counting.readings import background_noise
 from bigcount.counting.watershed import measure_watershed, plan_watershed
 from bigcount.geometry import Lengths, Shape
 from bigcount.io.volume import Volume
 
 TRIAL_BRIGHTNESS = 200
-_QUIET = 0.1  # the share of a volume whose noise is taken for the background's
 
 
 def measure(runner: Runner, volume: Volume, options: Options, diameter_voxels: Lengths | None) -> Measures:
@@ -23,8 +22,7 @@ def measure(runner: Runner, volume: Volume, options: Options, diameter_voxels: L
     windows, intensity = sample_intensity(runner, volume, diameter_voxels, progress=options.progress)
     if options.method == "watershed":
         return measure_watershed(runner, volume, diameter_voxels, windows, Measures(threshold, intensity))
-    noise = noise_in(windows, _QUIET) if intensity else 0.0
-    return Measures(threshold or options.weights.settings.threshold, intensity, noise)
+    return Measures(threshold or options.weights.settings.threshold, intensity, background_noise(windows))
 
 
 def plan(shape: Shape, options: Options, diameter_voxels: Lengths | None, measures: Measures) -> Plan:

@@ -20,7 +20,7 @@ class Measures:
 
     threshold: float | None
     intensity: Intensity | None  #: None if nothing stands out from the noise
-    noise: float = 0.0  #: σ in the quietest places, averaged over one nucleus
+    noise: float = 0.0  #: σ in the quietest background, averaged over one nucleus
     ground: float = 0.0  #: the watershed's level around the nuclei
 
     @classmethod

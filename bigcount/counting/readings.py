@@ -57,10 +57,19 @@ def blobs_in(windows: list[Window]) -> Blobs:
     return Blobs.join(reading.blobs for reading in _readings(windows))
 
 
-def noise_in(windows: list[Window], share: float = 0.75) -> float:
-    """Return σ of the noise, averaged over one nucleus, that a ``share`` of the voxels does not exceed."""
+def noise_in(windows: list[Window]) -> float:
+    """Return σ of the noise, averaged over one nucleus."""
     readings = _readings(windows)
-    return weighted_quantile([reading.noise for reading in readings], share, [reading.voxels for reading in readings])
+    return weighted_quantile([reading.noise for reading in readings], 0.75, [reading.voxels for reading in readings])
+
+
+def background_noise(windows: list[Window]) -> float:
+    """Return the same for the quietest background, or 0 if there is none. Among nuclei, detail passes for noise."""
+    readings = [reading for reading in _readings(windows) if reading.voxels]
+    if all(reading.blobs for reading in readings):
+        return 0.0
+    quiet = [reading for reading in readings if not reading.blobs]
+    return min(weighted_quantile([r.noise for r in some], 0.1, [r.voxels for r in some]) for some in (quiet, readings))
 
 
 def estimate_intensity(windows: list[Window]) -> Intensity | None:

@@ -180,7 +180,7 @@ def select_volumes(source: Source, scene: Scene, image: Image, selection: Select
             chunks=as_shape(chunks[axes.index(axis)] for axis in "zyx"),
             channel=names[channel] if len(names) > 1 or any(image.channels) else None,
             spacing_um=as_lengths(known) if len(known) == 3 else None,
-            spacing_is_partial=len(known) < 3 and any(step and step[0] != 1 for step in steps),
+            spacing_is_partial=len(known) < 3 and any(step and step[0] != 1 for step in image.levels[0].steps),
             source=source.name,
             well=scene.well,
             scene=scene.name,

@@ -1,6 +1,9 @@
 """Plain background is left out, and the generator would have found nothing there."""
 
+import re
+
 import numpy as np
+import pandas as pd
 import pytest
 from phantoms import assert_found, balls, scattered
 
@@ -9,7 +12,7 @@ from bigcount.counting import background
 from bigcount.counting.gan import plan_gan
 from bigcount.counting.intensity import Intensity
 from bigcount.counting.plan import Measures
-from bigcount.counting.readings import examine, noise_in
+from bigcount.counting.readings import background_noise, examine
 from bigcount.geometry import Box
 from bigcount.networks.generator import FoldedGenerator
 from bigcount.networks.weights import load_model
@@ -40,7 +43,7 @@ def test_the_faintest_nuclei_that_the_generator_finds_are_kept(device, no_rule, 
         found = [finder.find(get_backend(device), block, lambda box, i=image: i[box.slices]) for image in images]
         return [cores.sums.tolist() for cores in finder.accept(each.cores for each in found)]
 
-    measures = Measures(0.55, Intensity(20_000, 30_000), noise and noise_in([examine(draw(0), diameter)]))
+    measures = Measures(0.55, Intensity(20_000, 30_000), noise and background_noise([examine(draw(0), diameter)]))
     images = [draw(max(noise, 0.012) * factor) for factor in (0.3, 0.6, 0.9, 1.4, 2.5)]
     with_rule = sweep()
     no_rule()
@@ -65,3 +68,17 @@ def test_the_generator_runs_only_near_nuclei(count, monkeypatch, no_rule, diamet
     no_rule()
     assert tables[0].equals(tables[1])
     assert tables[0].equals(count(image, diameter=diameter).nuclei)
+
+
+def test_the_rule_changes_no_row_in_real_tissue(count, data, no_rule):
+    index = pd.read_csv(data / "nuclei/index.csv").query("name.str.match('cellos|bbbc050-test')")
+
+    def tables():
+        sizes = ([float(size) for size in re.findall(r"[\d.]+", text)] for text in index.diameter_vox_zyx)
+        images = (data / "nuclei" / name / "image.tif" for name in index.name)
+        return [count(image, spacing=1, diameter=d).nuclei.to_csv() for image, d in zip(images, sizes, strict=True)]
+
+    with_rule = tables()
+    no_rule()
+    assert len(with_rule) == 5
+    assert with_rule == tables()
