@@ -212,6 +212,8 @@ def _describe(found: int, volume: Volume, spacing_um: Lengths | None) -> dict[st
         "voxels": voxels,
         "density_per_megavoxel": found / voxels * 1e6,
         "input": volume.source,
+        "input_path": volume.path and str(volume.path),
+        "axes": volume.stated_axes,
         "well": volume.well,
         "scene": volume.scene,
         "timepoint": volume.timepoint,

@@ -187,6 +187,7 @@ def select_volumes(source: Source, scene: Scene, image: Image, selection: Select
             timepoint=time if times > 1 else None,
             origin=box.start,
             level=int(level),
+            stated_axes=selection.axes,
             levels=levels,
         )
         volumes.append(volume)

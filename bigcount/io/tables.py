@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,20 @@ def write_parquet(path: Path, parts: Iterable[Columns]) -> None:
     with path.open("wb") as file, parquet.ParquetWriter(file, first.schema, compression="zstd") as writer:
         for table in itertools.chain([first], tables):
             writer.write_table(table)
+
+
+def read_parts(path: Path, columns: list[str]) -> Iterator[Columns]:
+    """Read columns of numbers from what either writer wrote."""
+    if path.suffix == ".parquet":
+        from pyarrow import parquet
+
+        batches = parquet.ParquetFile(path).iter_batches(columns=columns)
+    else:
+        types = {name: pyarrow.float64() for name in columns if name not in ("id", "region", "touches_face")}
+        options = pyarrow.csv.ConvertOptions(column_types=types, include_columns=columns)
+        batches = pyarrow.csv.open_csv(path, convert_options=options)
+    for batch in batches:
+        yield {name: batch[name].to_numpy(zero_copy_only=False) for name in columns}
 
 
 WRITERS = {"csv": write_csv, "parquet": write_parquet}

@@ -39,6 +39,7 @@ class Volume:
     timepoint: int | None = None
     origin: Shape = (0, 0, 0)  #: where ``voxels`` starts within its level
     level: int = 0
+    stated_axes: str | None = None  #: by the user, in place of the file's
     levels: tuple[Shape, ...] = ()  #: the full shape of every level of the pyramid
 
     def stamp(self) -> str | None:

@@ -1,0 +1,1 @@
+"""Grow cores to whole nuclei, measure them, and write the label volume."""

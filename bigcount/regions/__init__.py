@@ -1,0 +1,1 @@
+"""Count per region of an atlas or a mask."""
