@@ -17,7 +17,7 @@ from bigcount.blockwise.resume import Saved, map_blocks
 from bigcount.blockwise.tiling import plan_tiling
 from bigcount.counting import api, methods
 from bigcount.counting.options import Options
-from bigcount.counting.pipeline import find_in_block
+from bigcount.counting.steps import find_in_block
 from bigcount.geometry import Box
 from bigcount.io.sources import open_volume
 

@@ -15,6 +15,7 @@ Device = Literal["cpu", "cuda"]
 
 #: A NumPy or a CuPy array. Both go to and from torch through DLPack, without a copy.
 Array = Any
+_ONLY_INDICES = {"return_distances": False, "return_indices": True}
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Backend:
     #: The Euclidean distance, in voxels, from each true voxel to the nearest false one in the array. There must
     #: be one. A GPU pads the array to a cube, so keep it near that shape.
     distance: Callable[[Array], Array]
+    nearest: Callable[[Array], Array]  #: likewise, (3, z, y, x): where that false voxel is
     to_host: Callable[[Array], NDArray[Any]]
     batch_voxels: int  #: how many voxels a chain of array operations should take at a time
 
@@ -36,7 +38,8 @@ def get_backend(device: Device) -> Backend:
         from scipy import ndimage
 
         label = functools.partial(ndimage.label, structure=np.ones((3, 3, 3)))
-        return Backend(device, np, ndimage, label, ndimage.distance_transform_edt, np.asarray, 2**18)
+        edt = ndimage.distance_transform_edt
+        return Backend(device, np, ndimage, label, edt, functools.partial(edt, **_ONLY_INDICES), np.asarray, 2**18)
 
     import cupy
     from cucim.core.operations import morphology
@@ -44,7 +47,8 @@ def get_backend(device: Device) -> Backend:
 
     cupy_ndimage = importlib.import_module("cupyx.scipy.ndimage")
     label = functools.partial(measure.label, return_num=True, connectivity=3)
-    return Backend(device, cupy, cupy_ndimage, label, morphology.distance_transform_edt, cupy.asnumpy, 2**26)
+    edt = morphology.distance_transform_edt
+    return Backend(device, cupy, cupy_ndimage, label, edt, functools.partial(edt, **_ONLY_INDICES), cupy.asnumpy, 2**26)
 
 
 def choose_device(asked: str) -> Device:

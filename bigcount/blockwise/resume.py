@@ -8,6 +8,7 @@ and an array in memory resume too, and a changed one cannot.
 import contextlib
 import functools
 import hashlib
+import shutil
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +28,7 @@ Arrays = dict[str, NDArray[Any]]
 Work = Callable[[Box, Reader], Arrays]
 _Proof = tuple[list[Box], bytes]  # the boxes that a task read, and the digest of their voxels
 _UNSTAMPED = bytes(32)
-_SUFFIX = ".blocks"
+_SUFFIX, _FILES = ".blocks", ".files"
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,13 @@ class Saved:
     def path(self, block: Shape) -> Path:
         return self.folder / f"{self._name}-{'-'.join(map(str, block))}{_SUFFIX}"
 
+    def files(self, block: Shape) -> Path:
+        """Return the folder for what the tasks themselves write."""
+        return self.path(block).with_suffix(_FILES)
+
     def drop_others(self, block: Shape) -> None:
         for path in set(self.folder.glob(f"*{_SUFFIX}")) - {self.path(block)}:
+            shutil.rmtree(path.with_suffix(_FILES), ignore_errors=True)
             path.unlink()
 
     @property
@@ -62,10 +68,12 @@ def map_blocks(
     work: Work,
     source: Callable[[Box], Box],
     saved: Saved | None,
+    is_whole: Callable[[Box], bool] | None = None,
 ) -> Generator[tuple[Box, Arrays, bool], None, None]:
     """Yield each block with its result, and with whether that was reused.
 
-    ``volume`` is called only if a block must be read, and ``work`` reads no further than ``source`` says.
+    ``volume`` is called only if a block must be read, and ``work`` reads no further than ``source`` says. Where
+    ``work`` writes files, ``is_whole`` tells whether a saved block still has its own.
     """
     if not saved:
         done = runner.map(volume(), work, ((block, [source(block)]) for block in tiling.blocks()))
@@ -74,14 +82,15 @@ def map_blocks(
 
     stamp = hashlib.sha256(saved.stamp.encode()).digest() if saved.stamp else _UNSTAMPED
     with contextlib.closing(Journal(saved.path(tiling.block))) as journal:
-        trusted = {i for i in journal.blocks() if journal.stamp(i) == stamp != _UNSTAMPED}
+        kept = {i for i in journal.blocks() if not is_whole or is_whole(tiling.block_at(i))}
+        trusted = {i for i in kept if journal.stamp(i) == stamp != _UNSTAMPED}
         for index in sorted(trusted):
             yield tiling.block_at(index), _unpack(journal.load(index))[0], True
         if len(trusted) == tiling.block_count:
             return
 
         pieces = (
-            ((index, block, journal.stamp(index) and _unpack(journal.load(index))[1]), [source(block)])
+            ((index, block, index in kept and _unpack(journal.load(index))[1]), [source(block)])
             for index, block in enumerate(tiling.blocks())
             if index not in trusted
         )

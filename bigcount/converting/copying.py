@@ -99,15 +99,20 @@ def _write(pyramid: Pyramid, level: int, frames: Sequence[Frame], box: Box, load
             part = voxels[shard.within(box)]
             windows += [(pyramid.folder, frame[1], Window.of(part))] if level == 0 else []
             with seeing(pyramid.folder):
-                _write_onward(pyramid, level, _position(pyramid, frame), shard, part)
+                write_onward(pyramid, level, _position(pyramid, frame), shard, part)
     return Done(box.size * len(frames), tuple(windows))
 
 
-def _write_onward(pyramid: Pyramid, level: int, position: Sequence[int], shard: Box, voxels: NDArray[Any]) -> None:
+def write_onward(pyramid: Pyramid, level: int, position: Sequence[int], shard: Box, voxels: NDArray[Any]) -> None:
+    """Write a shard, and the coarser ones that follow from it alone."""
     write_shards(pyramid, level, position, shard, voxels)
     if len(pair := pyramid.levels[level : level + 2]) == 2 and follows(*pair):
         step = step_between(*pair)
-        _write_onward(pyramid, level + 1, position, shrink_box(shard, step), local_mean(voxels, step))
+        write_onward(pyramid, level + 1, position, shrink_box(shard, step), _shrink(voxels, step, pyramid.is_labels))
+
+
+def _shrink(voxels: NDArray[Any], step: Shape, is_labels: bool) -> NDArray[Any]:
+    return voxels[:: step[0], :: step[1], :: step[2]] if is_labels else local_mean(voxels, step)
 
 
 def _position(pyramid: Pyramid, frame: Frame) -> tuple[int, ...]:
@@ -118,7 +123,9 @@ def _shrinking(pyramid: Pyramid, level: int, bundle: Bundle) -> Iterator[Job[Don
     finer, layout = pyramid.levels[level - 1 : level + 1]
     for frame in () if follows(finer, layout) else bundle.frames:
         path, position = pyramid.folder / str(level - 1), _position(pyramid, frame)
-        array = _Shrunk(layout.shape, pyramid.dtype, layout.chunk, path, position, step_between(finer, layout))
+        array = _Shrunk(
+            layout.shape, pyramid.dtype, layout.chunk, path, position, step_between(finer, layout), pyramid.is_labels
+        )
         single = Bundle((frame,), read_from(array, bundle.volume))
         yield from _writing(pyramid, level, single, Box.of(layout.shape), layout.shard)
 
@@ -130,6 +137,7 @@ class _Shrunk(StoredArray):
     finer: Path
     position: tuple[int, ...]
     step: Shape
+    is_labels: bool
 
     def __getitem__(self, index: Index) -> NDArray[Any]:
         box = to_box(index)
@@ -138,5 +146,5 @@ class _Shrunk(StoredArray):
         voxels = np.empty(box.shape, self.dtype)
         for part in box.split(as_shape(SHARD_SIDE // step for step in self.step)):
             source = (slice(a * step, b * step) for (a, b), step in zip(part.spans, self.step, strict=True))
-            voxels[part.within(box)] = local_mean(np.asarray(finer[*self.position, *source]), self.step)
+            voxels[part.within(box)] = _shrink(np.asarray(finer[*self.position, *source]), self.step, self.is_labels)
         return voxels

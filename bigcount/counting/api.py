@@ -38,6 +38,7 @@ def count(
     axes: str | None = None,
     out: Folder | None = None,
     table: str = "csv",
+    labels: bool = False,
     method: str = "gan",
     model: Folder | None = None,
     threshold: float | None = None,
@@ -75,6 +76,8 @@ def count(
         By default nothing is written.
     table
         ``"csv"`` or ``"parquet"``.
+    labels
+        Whether to grow whole nuclei, measure them, and give their label volume.
     method
         ``"gan"``, or one of the classical baselines: ``"watershed"`` or ``"objects"``.
     model

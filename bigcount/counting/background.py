@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bigcount.backend import Array, Backend
 from bigcount.blockwise.run import Reader
@@ -53,17 +54,15 @@ class Relief:
         if relief.all() or not relief.any():
             return bool(relief.any())
         for axis in (2, 1, 0):
-            relief = relief.take(xp.asarray(self._cell_of(np.arange(*block.spans[axis]), axis) - own.start[axis]), axis)
+            relief = relief.take(xp.asarray(self._cells_of(block)[axis] - own.start[axis]), axis)
         return relief
 
-    def _cell_of(self, voxels: Array, axis: int) -> Array:
-        return (2 * voxels + 1) * self.cells.model_shape[axis] // (2 * self.model_shape[axis])
+    def _cells_of(self, block: Box) -> list[NDArray[np.intp]]:
+        return [Scale(self.cells.model_shape, self.model_shape).nearest(axis, block) for axis in range(3)]
 
     def _own(self, block: Box) -> Box:
-        return Box(
-            as_shape(self._cell_of(start, axis) for axis, start in enumerate(block.start)),
-            as_shape(self._cell_of(stop - 1, axis) + 1 for axis, stop in enumerate(block.stop)),
-        )
+        cells = self._cells_of(block)
+        return Box(as_shape(along[0] for along in cells), as_shape(along[-1] + 1 for along in cells))
 
     def _seen(self, block: Box) -> Box:
         return self._own(block).grow(_REACH + 1).intersect(Box.of(self.cells.model_shape))

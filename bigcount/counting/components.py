@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from bigcount.backend import Array, Backend
 from bigcount.geometry import Box, Shape, as_shape
 
+FIRST_CORE = 256  #: in a map, the value of the first core
 _CORNERS = np.indices((2, 2, 2)).reshape(3, 8)
 
 
@@ -20,6 +21,7 @@ class Cores:
 
     sums: NDArray[np.int64]  #: (n, 5): voxels, weight, and weight times z, y and x on the model's grid
     peaks: NDArray[np.uint8]  #: (n,): the highest distance
+    names: NDArray[np.int64] | None = None  #: (n,): from a ``Lineage``, where labels need one
 
     @property
     def sizes(self) -> NDArray[np.int64]:
@@ -31,7 +33,7 @@ class Cores:
         return np.asarray(self.sums[:, 2:] / self.sums[:, 1:2])
 
     def select(self, keep: NDArray[np.bool_]) -> Cores:
-        return Cores(self.sums[keep], self.peaks[keep])
+        return Cores(self.sums[keep], self.peaks[keep], None if self.names is None else self.names[keep])
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class BlockCores:
     cores: Cores
     seam_vertices: NDArray[np.int64]  #: (m,): the cores' vertices on another block, by flat index in ``vertex_grid``
     seam_cores: NDArray[np.int32]  #: (m,): the row of ``cores`` that each belongs to
+    map: NDArray[np.uint32] | None = None  #: for labels, as ``labels.maps`` describes it
 
     @property
     def size(self) -> int:
@@ -56,7 +59,12 @@ class BlockCores:
         return BlockCores(self.cores.select(keep), self.seam_vertices, rows[self.seam_cores])
 
     def to_arrays(self) -> dict[str, NDArray[Any]]:
-        return vars(self.cores) | {"seam_vertices": self.seam_vertices, "seam_cores": self.seam_cores}
+        return {
+            "sums": self.cores.sums,
+            "peaks": self.cores.peaks,
+            "seam_vertices": self.seam_vertices,
+            "seam_cores": self.seam_cores,
+        }
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, NDArray[Any]]) -> BlockCores:
@@ -73,15 +81,23 @@ def vertex_grid(shape: Shape) -> Shape:
     return as_shape(np.add(shape, 1))
 
 
-def find_cores(backend: Backend, distance: Array, level: int, block: Box, shape: Shape) -> BlockCores:
-    """Find the 26-connected components above ``level`` in the ``block`` of a volume of ``shape``."""
+def find_cores(
+    backend: Backend, distance: Array, level: int, block: Box, shape: Shape, body: Array | None = None
+) -> BlockCores:
+    """Find the 26-connected components above ``level`` in the ``block`` of a volume of ``shape``.
+
+    Given the ``body`` of the nuclei as uint8, also draw the cores on it as a map.
+    """
     xp = backend.xp
     mask = distance > level
     flat = xp.flatnonzero(mask)
+    drawn = None if body is None else backend.to_host(body).astype(np.uint32, order="C")
     if not flat.size:
-        return NO_BLOCK_CORES
+        return replace(NO_BLOCK_CORES, map=drawn)
     labels, count = backend.label(mask)
     core = labels.ravel()[flat].astype(np.int32) - 1
+    if drawn is not None:
+        drawn.put(backend.to_host(flat), backend.to_host(core) + FIRST_CORE)
     height = distance.ravel()[flat].astype(np.int32)
     position = [axis + start for axis, start in zip(xp.unravel_index(flat, block.shape), block.start, strict=True)]
 
@@ -98,7 +114,7 @@ def find_cores(backend: Backend, distance: Array, level: int, block: Box, shape:
     shared = _on_seam(corners, block, shape, extent=0)
     numbers = np.ravel_multi_index([along[shared] for along in corners], vertex_grid(shape))
     vertices, first = np.unique(numbers, return_index=True)
-    return BlockCores(cores, vertices, backend.to_host(core[at_seam])[shared.nonzero()[0][first]])
+    return BlockCores(cores, vertices, backend.to_host(core[at_seam])[shared.nonzero()[0][first]], drawn)
 
 
 def _on_seam(position: list[Array], block: Box, shape: Shape, *, extent: int) -> Array:

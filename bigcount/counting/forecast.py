@@ -20,9 +20,10 @@ from bigcount.counting import methods
 from bigcount.counting.entries import Entry
 from bigcount.counting.groups import share_diameters
 from bigcount.counting.options import Options, check_diameter
-from bigcount.counting.pipeline import announce, find_in_block
+from bigcount.counting.pipeline import announce
 from bigcount.counting.plan import Finder, Plan
 from bigcount.counting.scale import slabs
+from bigcount.counting.steps import find_in_block
 from bigcount.counting.survey import USUAL_DIAMETER
 from bigcount.counting.table import ROW
 from bigcount.counting.workforce import Workforce, input_block

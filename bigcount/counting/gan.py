@@ -10,24 +10,26 @@ from bigcount.blockwise.tiling import choose_tile
 from bigcount.counting.background import Relief
 from bigcount.counting.components import NO_BLOCK_CORES, BlockCores, Cores, find_cores
 from bigcount.counting.intensity import Intensity
-from bigcount.counting.plan import Measures, Plan
+from bigcount.counting.plan import Growth, Measures, Plan
 from bigcount.counting.predict import draw, seen_from
 from bigcount.counting.scale import Scale, read_resampled, resampling_bytes
 from bigcount.geometry import Box, Lengths, Shape
 from bigcount.networks.weights import Model
 
+_SURFACE, _REACH = 20, 0.6  # the level of 255 at which labels end, and their most diameters from a core
 _SHRINKS = 3  # input voxels in a model voxel, from which resampling costs little beside reading
 
 
 def plan_gan(shape: Shape, diameter_voxels: Lengths, measures: Measures, model: Model) -> Plan:
     scale = Scale.fit(shape, diameter_voxels, model.settings.diameter)
     tile = choose_tile(scale.model_shape, scale.step, model.generator.stride)
+    growth = Growth(_SURFACE, _REACH * model.settings.diameter)
     if not measures.intensity or measures.threshold is None:
-        return Plan(scale, tile, None)
+        return Plan(scale, tile, None, growth)
     # Relief is sought in the input, so that background need not be resampled, unless that is the cheaper way.
     grid = scale.model_shape if math.prod(scale.step) >= _SHRINKS else shape
     relief = Relief.fit(grid, scale.model_shape, model.settings.diameter, measures.intensity, measures.noise)
-    return Plan(scale, tile, _Gan(model, scale, measures.intensity, relief, tile, measures.threshold))
+    return Plan(scale, tile, _Gan(model, scale, measures.intensity, relief, tile, measures.threshold), growth)
 
 
 @dataclass(frozen=True)
@@ -50,11 +52,13 @@ class _Gan:
         drawing = 4 * seen.size + 2 * block.size + network
         return voxels + max(resampling_bytes(self.scale, seen, itemsize), drawing, 20 * block.size)
 
-    def find(self, backend: Backend, block: Box, read: Reader) -> BlockCores:
+    def find(self, backend: Backend, block: Box, read: Reader, *, mapped: bool = False) -> BlockCores:
         distance = self._distance(backend, block, read)
         if distance is None:
             return NO_BLOCK_CORES
-        return find_cores(backend, distance, int(self.threshold * 255), block, self.scale.model_shape)
+        return find_cores(
+            backend, distance, int(self.threshold * 255), block, self.scale.model_shape, distance if mapped else None
+        )
 
     def accept(self, batches: Iterable[Cores]) -> Iterator[Cores]:
         return (cores.select(cores.sizes >= self.model.settings.min_core) for cores in batches)

@@ -6,6 +6,7 @@ compared once, when the last block around it has arrived.
 
 import functools
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +15,16 @@ from scipy.sparse.csgraph import connected_components
 
 from bigcount.blockwise.tiling import Tiling
 from bigcount.counting.components import BlockCores, Cores, vertex_grid
+from bigcount.counting.lineage import Lineage
 from bigcount.geometry import Box
 
 _BATCH = 2**19  # cores and vertices
 _Held = tuple[BlockCores, NDArray[np.intp]]  # with the site of each vertex
 
 
-def merge_cores(blocks: Iterable[tuple[Box, BlockCores]], tiling: Tiling, batch: int = _BATCH) -> Iterator[Cores]:
+def merge_cores(
+    blocks: Iterable[tuple[Box, BlockCores]], tiling: Tiling, lineage: Lineage | None = None, batch: int = _BATCH
+) -> Iterator[Cores]:
     """Yield every whole core once, in batches. Blocks may come in any order.
 
     Only the cores that border on a block still to come are held, so memory follows the front between the finished
@@ -35,6 +39,10 @@ def merge_cores(blocks: Iterable[tuple[Box, BlockCores]], tiling: Tiling, batch:
         first = 2 * np.floor_divide(box.start, tiling.block)
         awaited[*(slice(at, at + 3) for at in first)] -= 1
         if found.size:
+            if lineage:
+                found = replace(
+                    found, cores=replace(found.cores, names=lineage.name(first // 2, len(found.cores.peaks)))
+                )
             vertices = zip(
                 np.unravel_index(found.seam_vertices, vertex_grid(tiling.shape)), box.spans, first, strict=True
             )
@@ -43,15 +51,15 @@ def merge_cores(blocks: Iterable[tuple[Box, BlockCores]], tiling: Tiling, batch:
             arrived += found.size
         # Waiting for more than the front holds keeps the cost of carrying it in proportion.
         if arrived > max(batch, front):
-            whole, rest = _join(held, awaited)
+            whole, rest = _join(held, awaited, lineage)
             held, front, arrived = [rest], rest[0].size, 0
             yield whole
     assert not awaited.any(), "a block is missing"
     if held:
-        yield _join(held, awaited)[0]
+        yield _join(held, awaited, lineage)[0]
 
 
-def _join(held: list[_Held], awaited: NDArray[np.int8]) -> tuple[Cores, _Held]:
+def _join(held: list[_Held], awaited: NDArray[np.int8], lineage: Lineage | None) -> tuple[Cores, _Held]:
     """Return the cores that are whole, and those that an awaited block may add to."""
     blocks, sites = [block for block, _ in held], np.concatenate([sites for _, sites in held])
     firsts = np.cumsum([0, *(len(block.cores.peaks) for block in blocks)])
@@ -66,7 +74,9 @@ def _join(held: list[_Held], awaited: NDArray[np.int8]) -> tuple[Cores, _Held]:
     graph = sparse.coo_array((np.ones(len(shared), bool), links), shape=(firsts[-1], firsts[-1]))
     count, core_of_part = connected_components(graph, directed=False)
 
-    cores = Cores(np.zeros((count, 5), np.int64), np.zeros(count, np.uint8))
+    names = [block.cores.names for block in blocks if block.cores.names is not None]
+    joined = lineage.join(np.concatenate(names), core_of_part, count) if lineage else None
+    cores = Cores(np.zeros((count, 5), np.int64), np.zeros(count, np.uint8), joined)
     for total, column in zip(cores.sums.T, np.concatenate([block.cores.sums for block in blocks]).T, strict=True):
         np.add.at(total, core_of_part, column)
     np.maximum.at(cores.peaks, core_of_part, np.concatenate([block.cores.peaks for block in blocks]))

@@ -1,5 +1,7 @@
 """The three methods, behind two steps: measure a volume, then plan from the measures."""
 
+from dataclasses import replace
+
 from bigcount.blockwise.run import Runner
 from bigcount.counting.calibrate import sample_intensity
 from bigcount.counting.gan import plan_gan
@@ -27,10 +29,12 @@ def measure(runner: Runner, volume: Volume, options: Options, diameter_voxels: L
 
 def plan(shape: Shape, options: Options, diameter_voxels: Lengths | None, measures: Measures) -> Plan:
     if options.method == "objects" or not diameter_voxels:
-        return plan_objects(shape, measures)
-    if options.method == "watershed":
-        return plan_watershed(shape, diameter_voxels, measures)
-    return plan_gan(shape, diameter_voxels, measures, options.weights)
+        planned = plan_objects(shape, measures)
+    elif options.method == "watershed":
+        planned = plan_watershed(shape, diameter_voxels, measures)
+    else:
+        planned = plan_gan(shape, diameter_voxels, measures, options.weights)
+    return replace(planned, is_labelled=options.labels)
 
 
 def trial_plan(shape: Shape, options: Options, diameter_voxels: Lengths | None) -> Plan:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from bigcount.counting.calibrate import sample_intensity
 from bigcount.counting.components import BlockCores, Cores, drop_specks, find_cores
 from bigcount.counting.levels import measure_levels
 from bigcount.counting.otsu import default_threshold
-from bigcount.counting.plan import Measures, Plan
+from bigcount.counting.plan import Growth, Measures, Plan
 from bigcount.counting.scale import Scale, is_usable
 from bigcount.counting.survey import USUAL_DIAMETER, sample_windows
 from bigcount.geometry import Box, Lengths, Shape
@@ -42,7 +42,7 @@ def measure_objects(
 
 def plan_objects(shape: Shape, measures: Measures) -> Plan:
     finder = None if measures.threshold is None else _Objects(shape, measures.threshold)
-    return Plan(Scale(shape, shape), _TILE, finder, _USUAL_BLOCK)
+    return Plan(Scale(shape, shape), _TILE, finder, Growth(127, 0), _USUAL_BLOCK)
 
 
 def _usable_values(voxels: NDArray[Any], _: Box) -> NDArray[Any]:
@@ -60,7 +60,7 @@ class _Objects:
     def memory(self, block: Box, itemsize: int) -> int:
         return (itemsize + 90) * block.size  # any voxel may be foreground
 
-    def find(self, backend: Backend, block: Box, read: Reader) -> BlockCores:
+    def find(self, backend: Backend, block: Box, read: Reader, *, mapped: bool = False) -> BlockCores:
         voxels = backend.xp.asarray(read(block))
         if voxels.dtype == np.float16:  # too narrow to hold every threshold
             voxels = voxels.astype(np.float32)
@@ -71,7 +71,8 @@ class _Objects:
         marks = mask.astype(np.uint8) * _ON_FACE
         inside = Box.of(self.shape).grow(-1).intersect(block).within(block)
         marks[inside] = mask[inside].astype(np.uint8) * _INSIDE
-        return drop_specks(find_cores(backend, marks, 0, block, self.shape), _LEAST_VOXELS)
+        found = find_cores(backend, marks, 0, block, self.shape, marks if mapped else None)
+        return found if mapped else drop_specks(found, _LEAST_VOXELS)
 
     def accept(self, batches: Iterable[Cores]) -> Iterator[Cores]:
         left_out = their_voxels = all_voxels = 0
@@ -81,7 +82,7 @@ class _Objects:
             left_out += int((~inside).sum())
             their_voxels += int(large.sizes[~inside].sum())
             all_voxels += int(large.sizes.sum())
-            yield Cores(large.sums[inside], np.full_like(large.peaks[inside], 255))
+            yield replace(large, peaks=np.full_like(large.peaks, 255)).select(inside)
         if left_out:
             share = 100 * their_voxels / all_voxels
             logger.info("Left out  %d at the faces, with %.0f%% of all objects' voxels", left_out, share)

@@ -31,6 +31,7 @@ class Options:
     model: str | os.PathLike[str] | None = None
     threshold: float | None = None
     block: PerAxis | None = None
+    labels: bool = False
     table: str = "csv"
     progress: bool = False
 

@@ -3,39 +3,37 @@
 import contextlib
 import functools
 import logging
-import math
+import shutil
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+import weakref
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from tqdm import tqdm
+import zarr
 
-from bigcount.backend import Device, get_backend
-from bigcount.blockwise.resume import Arrays, Saved, map_blocks
-from bigcount.blockwise.run import Reader
-from bigcount.blockwise.task import release
+from bigcount.blockwise.resume import Saved
 from bigcount.blockwise.tiling import Tiling
-from bigcount.converting.staging import staged
+from bigcount.converting.scratch import is_shared
 from bigcount.counting import methods
-from bigcount.counting.calibrate import find_diameter, show_diameter
-from bigcount.counting.components import BlockCores
-from bigcount.counting.merge import merge_cores
+from bigcount.counting.labels.grow import Grower
+from bigcount.counting.labels.maps import Maps
+from bigcount.counting.labels.pipeline import Labelling, drop_label_work
+from bigcount.counting.lineage import Lineage
 from bigcount.counting.options import Options
-from bigcount.counting.plan import Finder, Measures, Plan
-from bigcount.counting.table import Table, to_rows
+from bigcount.counting.steps import Steps
+from bigcount.counting.summary import describe_count
+from bigcount.counting.table import Table
 from bigcount.counting.workforce import Workforce, input_block
-from bigcount.errors import BigcountError
-from bigcount.geometry import Box, Lengths, PerAxis, show
-from bigcount.io.results import FORMAT_VERSION, SUMMARY, TABLES, Output, claim, summary_text
+from bigcount.errors import BigcountError, FatalError
+from bigcount.geometry import Lengths, PerAxis, show
+from bigcount.io.results import LABELS, SUMMARY, TABLES, claim, summary_text
 from bigcount.io.tables import WRITERS
 from bigcount.io.volume import Volume
 
 if TYPE_CHECKING:
+    import dask.array as da
     import pandas as pd
 
 logger = logging.getLogger("bigcount")
@@ -46,13 +44,21 @@ class Result:
     count: int
     summary: dict[str, Any] = field(repr=False)  #: the content of ``summary.json``
     _table: Table = field(repr=False)
+    _labels: "zarr.Array[Any] | None" = field(repr=False)
 
     @functools.cached_property
     def nuclei(self) -> "pd.DataFrame":
-        """The content of ``nuclei.csv``. It is made on first use, since it takes five times the result's memory."""
+        """The content of ``nuclei.csv``. It is made on first use, since it takes several times the result's memory."""
         import pandas as pd
 
         return pd.concat(map(pd.DataFrame, self._table.parts()), ignore_index=True)
+
+    @property
+    def labels(self) -> "da.Array | None":
+        """The label volume, read lazily; or None if it was not asked for."""
+        import dask.array as da
+
+        return None if self._labels is None else da.from_array(self._labels, self._labels.shards, name=False)
 
 
 def count_volume(
@@ -61,137 +67,85 @@ def count_volume(
     """``estimate`` is a diameter that was estimated for several volumes together."""
     spacing_um = options.check(force.admit(volume))
     announce(volume, spacing_um, force)
-    with contextlib.ExitStack() as stack:
-        output = stack.enter_context(claim(out)) if out else None
-        run = _Run(force, volume, options, output, volume.stamp(), stack)
-        lengths, voxels = run.diameter(spacing_um, estimate)
-        trial = methods.trial_plan(volume.shape, options, voxels)
-        force.cut(trial, volume, options.block_shape)  # what cannot fit is refused before the survey
-        measures = run.measure(voxels)
-        plan = methods.plan(volume.shape, options, voxels, measures)
-        if not plan.finder:
-            hint = "check --diameter and --channel" + ", or pass --threshold" * (options.method != "gan")
-            logger.warning("Nothing of this size stands out from the noise in %s; %s.", volume.name, hint)
-
-        saved = Saved(output.work, repr((run.setting, plan.finder)), run.stamp) if output else None
-        tiling = force.cut(trial, volume, options.block_shape, saved.block_shape() if saved else None)
-        rows, reused = run.find_rows(plan, tiling, saved)
-        if volume.stamp() != run.stamp:
-            raise BigcountError(f"{volume.name} changed while it was counted; once it is complete, count it again.")
-
-        table = Table(rows, volume.shape, spacing_um, voxels, volume.origin)
-        summary = {
-            **_describe(len(table), volume, spacing_um),
-            "diameter": lengths and list(lengths),
-            "diameter_voxels": voxels and list(voxels),
-            "diameter_estimated": options.estimates_diameter,
-            "method": options.method,
-            "threshold": measures.threshold,
-            "model": options.model_summary,
-            "intensity": measures.intensity and asdict(measures.intensity),
-            "table": TABLES[options.table],
-            "device": force.device,
-            "blocks": tiling.block_count,
-            "blocks_reused": reused,
-            "block": list(input_block(plan, tiling)),
-            "versions": force.versions,
-        }
-        if output and saved:
-            output.write(
-                {
-                    TABLES[options.table]: lambda path: WRITERS[options.table](path, table.parts()),
-                    SUMMARY: lambda path: path.write_text(summary_text(summary)),
-                }
-            )
-            saved.drop_others(tiling.block)
-    return Result(len(table), summary, table)
+    with contextlib.ExitStack() as unless_done:
+        if is_temporary := options.labels and not out:  # labels need a disk
+            out = Path(tempfile.mkdtemp(prefix="bigcount-"))
+            unless_done.callback(shutil.rmtree, out)
+        with contextlib.ExitStack() as stack:
+            output = stack.enter_context(claim(out)) if out else None
+            result = _count(Steps(force, volume, options, output, volume.stamp(), stack), spacing_um, estimate)
+        if is_temporary:
+            weakref.finalize(result._labels, unless_done.pop_all().close)
+    return result
 
 
-@dataclass(frozen=True)
-class _Run:
-    """The steps that read the volume. Each takes what it can from an earlier run."""
-
-    force: Workforce
-    volume: Volume
-    options: Options
-    output: Output | None
-    stamp: str | None
-    stack: contextlib.ExitStack
-
-    @property
-    def setting(self) -> object:
-        """What decides a block's result, apart from the voxels and the plan."""
-        return release(), self.force.device, self.force.versions
-
-    @functools.cached_property
-    def readable(self) -> Volume:
-        """The volume, or a decoded copy of it. A run that needs no voxels makes none."""
-        folder = self.output.work if self.output else Path(self.stack.enter_context(tempfile.TemporaryDirectory()))
-        return self.stack.enter_context(staged(self.force.runner, self.volume, folder, progress=self.options.progress))
-
-    def diameter(self, spacing_um: Lengths | None, estimate: PerAxis | None) -> tuple[Lengths | None, Lengths | None]:
-        options, runner = self.options, self.force.runner
-        diameter = options.diameter if options.diameter is not None else estimate
-        if diameter is None and options.estimates_diameter:
-            diameter = self._remember(
-                "diameter",
-                (options.weights, spacing_um),
-                lambda: find_diameter(runner, self.readable, options.weights, spacing_um, progress=options.progress),
-            )
-        if diameter is None:
-            return None, None
-        return show_diameter(self.volume, spacing_um, diameter, estimated=options.estimates_diameter)
-
-    def measure(self, diameter_voxels: Lengths | None) -> Measures:
-        options = self.options
-        measures = Measures.from_dict(
-            self._remember(
-                "measures",
-                (options.method, options.threshold, options.model_summary, diameter_voxels),
-                lambda: asdict(methods.measure(self.force.runner, self.readable, options, diameter_voxels)),
-            )
+def _count(steps: Steps, spacing_um: Lengths | None, estimate: PerAxis | None) -> Result:
+    force, volume, options, output = steps.force, steps.volume, steps.options, steps.output
+    if output and options.labels and not is_shared(force.runner, output.work.absolute()):
+        raise FatalError(
+            f"Workers write the labels, but not all can reach {output.path}; choose a shared disk with -o."
         )
-        if intensity := measures.intensity:
-            logger.info("Levels    background %.5g, nucleus %.5g", intensity.background, intensity.nucleus)
-        return measures
+    lengths, voxels = steps.diameter(spacing_um, estimate)
+    trial = methods.trial_plan(volume.shape, options, voxels)
+    force.cut(trial, volume, options.block_shape)  # what cannot fit is refused before the survey
+    measures = steps.measure(voxels)
+    plan = methods.plan(volume.shape, options, voxels, measures)
+    if not plan.finder:
+        hint = "check --diameter and --channel" + ", or pass --threshold" * (options.method != "gan")
+        logger.warning("Nothing of this size stands out from the noise in %s; %s.", volume.name, hint)
 
-    def find_rows(self, plan: Plan, tiling: Tiling, saved: Saved | None) -> tuple[list[NDArray[np.void]], int]:
-        """Return the rows of the table, and how many blocks were reused."""
-        if not (finder := plan.finder):
-            return [], 0
-        work = functools.partial(find_in_block, finder, self.force.device)
-        blocks = map_blocks(self.force.runner, lambda: self.readable, tiling, work, finder.source, saved)
-        self.stack.callback(blocks.close)
-        reused = 0
+    work = repr((steps.setting, plan))
+    saved = Saved(output.work, work, steps.stamp) if output else None
+    tiling = force.cut(trial, volume, options.block_shape, saved.block_shape() if saved else None)
+    maps, lineage = (_open_maps(saved, tiling), Lineage(tiling.grid)) if saved and options.labels else (None, None)
+    rows, reused = steps.find_rows(plan, tiling, saved, maps, lineage)
+    table = Table(rows, volume.shape, spacing_um, voxels, volume.origin)
 
-        def arrivals() -> Iterator[tuple[Box, BlockCores]]:
-            nonlocal reused
-            # Workers finish in bursts, so the time left comes from the mean rate and not from the latest.
-            with tqdm(
-                None, "Counting", tiling.block_count, unit=" blocks", smoothing=0, disable=not self.options.progress
-            ) as bar:
-                for box, arrays, was_saved in blocks:
-                    reused += was_saved
-                    bar.initial = reused  # which keeps them out of that rate
-                    bar.update()
-                    yield box, BlockCores.from_arrays(arrays)
+    labelled = None
+    if output and maps and lineage:
+        maps.number(lineage.ids(table.names()), lineage.firsts)
+        grower = Grower(maps, plan.scale, plan.growth) if len(table) else None
+        labelled = Labelling(force, volume, lambda: steps.readable, table, grower, output, options.progress).run(work)
+        table = replace(table, extras=(labelled.columns,))
+    if volume.stamp() != steps.stamp:
+        raise BigcountError(f"{volume.name} changed while it was counted; once it is complete, count it again.")
 
-        rows = to_rows(finder.accept(merge_cores(arrivals(), tiling)), plan.scale)
-        if reused:
-            logger.info("Reused    %d of %d blocks from an earlier run", reused, tiling.block_count)
-        return rows, reused
+    summary = {
+        **describe_count(table, volume),
+        "diameter": lengths and list(lengths),
+        "diameter_voxels": voxels and list(voxels),
+        "diameter_estimated": options.estimates_diameter,
+        "method": options.method,
+        "threshold": measures.threshold,
+        "model": options.model_summary,
+        "intensity": measures.intensity and asdict(measures.intensity),
+        "table": TABLES[options.table],
+        "labels": options.labels,
+        "device": force.device,
+        "blocks": tiling.block_count,
+        "blocks_reused": reused,
+        "block": list(input_block(plan, tiling)),
+        "versions": force.versions,
+    }
+    if not (output and saved):
+        return Result(len(table), summary, table, None)
 
-    def _remember(self, topic: str, key: object, find: Callable[[], Any]) -> Any:
-        if not (self.output and self.stamp):
-            return find()
-        return self.output.remember(topic, repr((self.stamp, self.setting, key)), find)
+    files: dict[str, Callable[[Path], object] | Path] = {
+        TABLES[options.table]: lambda path: WRITERS[options.table](path, table.parts()),
+        SUMMARY: lambda path: path.write_text(summary_text(summary)),
+    }
+    output.write(files | {LABELS: labelled.store} if labelled else files)
+    saved.drop_others(tiling.block)
+    labelled.commit() if labelled else drop_label_work(output)
+    labels = zarr.open_array(output.path.absolute() / LABELS / "0", mode="r") if labelled else None
+    return Result(len(table), summary, table, labels)
 
 
-def find_in_block(finder: Finder, device: Device, block: Box, read: Reader) -> Arrays:
-    try:
-        return finder.find(get_backend(device), block, read).to_arrays()
-    except torch.OutOfMemoryError as error:
-        raise MemoryError from error
+def _open_maps(saved: Saved, tiling: Tiling) -> Maps:
+    folder = saved.files(tiling.block).absolute()
+    folder.mkdir(exist_ok=True)
+    saved.path(tiling.block).touch()  # by which the folder is found, to be removed
+    return Maps(folder, tiling)
 
 
 def announce(volume: Volume, spacing_um: Lengths | None, force: Workforce) -> None:
@@ -199,28 +153,3 @@ def announce(volume: Volume, spacing_um: Lengths | None, force: Workforce) -> No
     logger.info("Volume    %s voxels (z, y, x) of %s%s", show(volume.shape), volume.dtype.name, channel)
     logger.info("Spacing   %s", f"{show(spacing_um)} µm" if spacing_um else "unknown: lengths are voxels")
     logger.info("Device    %s, %d tasks at a time", force.device, force.runner.slots)
-
-
-def _describe(found: int, volume: Volume, spacing_um: Lengths | None) -> dict[str, Any]:
-    voxels = math.prod(volume.shape)
-    volume_mm3 = voxels * math.prod(spacing_um) / 1e9 if spacing_um else None
-    return {
-        "format_version": FORMAT_VERSION,
-        "count": found,
-        "volume_mm3": volume_mm3,
-        "density_per_mm3": found / volume_mm3 if volume_mm3 else None,
-        "voxels": voxels,
-        "density_per_megavoxel": found / voxels * 1e6,
-        "input": volume.source,
-        "input_path": volume.path and str(volume.path),
-        "axes": volume.stated_axes,
-        "well": volume.well,
-        "scene": volume.scene,
-        "timepoint": volume.timepoint,
-        "channel": volume.channel,
-        "level": volume.level,
-        "shape": list(volume.levels[volume.level]),
-        "box": [[start, start + size] for start, size in zip(volume.origin, volume.shape, strict=True)],
-        "dtype": volume.dtype.name,
-        "spacing_um": spacing_um and list(spacing_um),
-    }

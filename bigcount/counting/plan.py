@@ -28,6 +28,14 @@ class Measures:
         return replace(cls(**values), intensity=values["intensity"] and Intensity(**values["intensity"]))
 
 
+@dataclass(frozen=True)
+class Growth:
+    """How cores become whole nuclei."""
+
+    level: float  #: of the map, above which the foreground lies
+    reach: float  #: from a core, in voxels of the method's grid
+
+
 class Finder(Protocol):
     """A method's work on the blocks of its grid. It travels to the workers, and its ``repr`` names saved blocks."""
 
@@ -37,8 +45,8 @@ class Finder(Protocol):
     def memory(self, block: Box, itemsize: int) -> int:
         """Return the most bytes that ``find`` holds, for input voxels of ``itemsize`` bytes."""
 
-    def find(self, backend: Backend, block: Box, read: Reader) -> BlockCores:
-        """Return the parts of cores in a block."""
+    def find(self, backend: Backend, block: Box, read: Reader, *, mapped: bool = False) -> BlockCores:
+        """Return the parts of cores in a block, and if ``mapped`` their map, unless that is empty."""
 
     def accept(self, batches: Iterable[Cores]) -> Iterator[Cores]:
         """Yield those of the whole cores that are nuclei, with a peak of 255 for a score of 1."""
@@ -49,4 +57,6 @@ class Plan:
     scale: Scale
     tile: Shape
     finder: Finder | None  #: None if nothing stands out from the noise, and then no block needs to run
+    growth: Growth
     usual_block: Shape | None = None  #: in input voxels, for a method that has its own
+    is_labelled: bool = False

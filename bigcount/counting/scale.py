@@ -42,6 +42,10 @@ class Scale:
         voxels = [self.taps(axis, box)[0] for axis in range(3)]
         return Box(as_shape(v.min() for v in voxels), as_shape(v.max() + 1 for v in voxels))
 
+    def nearest(self, axis: int, box: Box) -> NDArray[np.intp]:
+        """Return the input voxel in which each of a box's positions on an axis lies."""
+        return (2 * np.arange(*box.spans[axis]) + 1) * self.input_shape[axis] // (2 * self.model_shape[axis])
+
     def taps(self, axis: int, box: Box) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
         """Return input positions and their weights, (taps, n) each, for a box's n positions on an axis.
 

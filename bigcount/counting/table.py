@@ -1,7 +1,7 @@
-"""Whole cores become the table of nuclei, which is held at 13 bytes a row and spelled out part by part."""
+"""Whole cores become the table of nuclei, which is held at 17 bytes a row and spelled out part by part."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from bigcount.counting.components import Cores
 from bigcount.counting.scale import Scale
-from bigcount.geometry import Lengths, Shape
+from bigcount.geometry import Box, Lengths, Shape
 from bigcount.io.tables import Columns
 
-ROW = np.dtype([("z", np.uint32), ("y", np.uint32), ("x", np.uint32), ("peak", np.uint8)])
+ROW = np.dtype([("z", np.uint32), ("y", np.uint32), ("x", np.uint32), ("peak", np.uint8), ("size", np.float32)])
+_NAMED_ROW = np.dtype([*ROW.descr, ("name", np.int64)])
 _PER_VOXEL = 100  # positions are in hundredths
 LONGEST_SIDE = 2**32 // _PER_VOXEL
 _PART_ROWS = 2**18
@@ -27,23 +28,44 @@ class Table:
     spacing_um: Lengths | None
     diameter_voxels: Lengths | None
     origin: Shape = (0, 0, 0)  #: of the counted box, in its file
+    extras: tuple[Callable[[slice], Columns], ...] = ()  #: each gives more columns for some rows
 
     def __len__(self) -> int:
         return sum(map(len, self.batches))
 
     def parts(self, rows: int = _PART_ROWS) -> Iterator[Columns]:
         """Yield the columns in order of position, about ``rows`` at a time, and at least once."""
+        done = 0
+        for part in self._sorted(rows):
+            span = slice(done, done := done + len(part))
+            columns = self._spell(part, span.start + 1)
+            for extra in self.extras:
+                columns |= extra(span)
+            yield columns
+
+    def names(self) -> Iterator[NDArray[np.int64]]:
+        """Yield the cores' names in the same order."""
+        return (part["name"] for part in self._sorted(_PART_ROWS) if len(part))
+
+    def count_in(self, box: Box) -> int:
+        """Return how many centres lie in the voxels of a box."""
+        edges = np.multiply(box.spans, _PER_VOXEL) - _PER_VOXEL // 2
+        inside = (
+            [(low <= batch[axis]) & (batch[axis] < high) for axis, (low, high) in zip("zyx", edges, strict=True)]
+            for batch in self.batches
+        )
+        return sum(int((z & y & x).sum()) for z, y, x in inside)
+
+    def _sorted(self, rows: int) -> Iterator[NDArray[np.void]]:
         # Parts are ranges of z, so each is sorted alone and the time grows in proportion to the rows.
         step = max(rows // 256, 1)
         sample = np.sort(np.concatenate([np.empty(0, np.uint32), *(batch["z"][::step] for batch in self.batches)]))
         cuts = np.unique(sample[rows // step :: rows // step])
         bounds = [np.r_[0, np.searchsorted(batch["z"], cuts), len(batch)] for batch in self.batches]
-        first = 1
         for start, stop in itertools.pairwise(range(len(cuts) + 2)):
             pieces = [batch[at[start] : at[stop]] for batch, at in zip(self.batches, bounds, strict=True)]
-            part = np.frombuffer(b"".join(piece.data for piece in pieces), ROW)
-            yield self._spell(_in_order(part), first)
-            first += len(part)
+            part = np.frombuffer(b"".join(piece.data for piece in pieces), pieces[0].dtype if pieces else ROW)
+            yield _in_order(part)
 
     def _spell(self, rows: NDArray[np.void], first: int) -> Columns:
         columns: dict[str, NDArray[Any]] = {"id": np.arange(first, first + len(rows))}
@@ -56,7 +78,11 @@ class Table:
             columns[axis] = (along + origin).round(2)
         for axis, step in zip("zyx", self.spacing_um or (), strict=False):
             columns[f"{axis}_um"] = (columns[axis] * step).round(4)
-        return columns | {"score": (rows["peak"] / 255).round(3), "touches_face": touches}
+        return columns | {
+            "score": (rows["peak"] / 255).round(3),
+            "core_voxels": rows["size"].astype(float).round(1),
+            "touches_face": touches,
+        }
 
 
 def to_rows(batches: Iterable[Cores], scale: Scale) -> list[NDArray[np.void]]:
@@ -64,18 +90,22 @@ def to_rows(batches: Iterable[Cores], scale: Scale) -> list[NDArray[np.void]]:
 
 
 def _rows(cores: Cores, scale: Scale) -> NDArray[np.void]:
-    rows = np.empty(len(cores.peaks), ROW)
+    rows = np.empty(len(cores.peaks), ROW if cores.names is None else _NAMED_ROW)
     rows["z"], rows["y"], rows["x"] = np.rint(scale.to_input(cores.centres) * _PER_VOXEL).T
-    rows["peak"] = cores.peaks
+    rows["peak"], rows["size"] = cores.peaks, cores.sizes * np.prod(scale.step)
+    if cores.names is not None:
+        rows["name"] = cores.names
     return rows.take(rows["z"].argsort())
 
 
 def _in_order(rows: NDArray[np.void]) -> NDArray[np.void]:
-    """Sort by z, y, x and peak. Few rows share z and y, and only those need the slower sort by two keys."""
+    """Sort by z, y, x, peak and size. Few rows share z and y, and only those need the slower sort by all keys."""
     rows = rows.take(_pair(rows, "z", "y").argsort())
     same = np.diff(_pair(rows, "z", "y")) == 0
     tied = np.flatnonzero(np.r_[same, False] | np.r_[False, same])
-    rows[tied] = rows[tied[np.lexsort((_pair(rows[tied], "x", "peak"), _pair(rows[tied], "z", "y")))]]
+    rows[tied] = rows[
+        tied[np.lexsort((rows["size"][tied], _pair(rows[tied], "x", "peak"), _pair(rows[tied], "z", "y")))]
+    ]
     return rows
 
 

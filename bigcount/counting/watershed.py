@@ -20,7 +20,7 @@ from bigcount.blockwise.tiling import choose_tile
 from bigcount.counting.components import NO_BLOCK_CORES, BlockCores, Cores, find_cores
 from bigcount.counting.levels import measure_levels
 from bigcount.counting.otsu import default_threshold
-from bigcount.counting.plan import Measures, Plan
+from bigcount.counting.plan import Growth, Measures, Plan
 from bigcount.counting.readings import Window
 from bigcount.counting.scale import Scale, read_resampled, resampling_bytes
 from bigcount.counting.survey import sample_windows
@@ -59,7 +59,7 @@ def plan_watershed(shape: Shape, diameter: Lengths, measures: Measures) -> Plan:
     finder = None
     if measures.intensity and measures.threshold is not None:
         finder = _Watershed(scale, measures.ground, measures.threshold)
-    return Plan(scale, choose_tile(scale.model_shape, scale.step, 1), finder)
+    return Plan(scale, choose_tile(scale.model_shape, scale.step, 1), finder, Growth(127, _DIAMETER))
 
 
 def _filtered_values(diameter: Lengths, ground: float, voxels: NDArray[Any], window: Box) -> NDArray[Any]:
@@ -83,7 +83,7 @@ class _Watershed:
         piece = min(seen.size, (_PIECE + 2 * _DEEPEST) ** 3)
         return max(resampling_bytes(self.scale, seen, itemsize), 32 * seen.size, 10 * seen.size + 60 * piece)
 
-    def find(self, backend: Backend, block: Box, read: Reader) -> BlockCores:
+    def find(self, backend: Backend, block: Box, read: Reader, *, mapped: bool = False) -> BlockCores:
         seen, near = self._around(block, _HALO), self._around(block, _MARKER_HALO)
         image = read_resampled(backend, read, self.scale, seen)
         # The filter at most doubles a rise above the ground. The margin is for rounding.
@@ -93,7 +93,8 @@ class _Watershed:
         image = _filter(backend, image, self.ground)
         mask = _close_holes(backend, image >= self.threshold)[near.within(seen)]
         markers = _markers(backend, _smooth(backend, _depth(backend, mask), *_FINE))
-        return find_cores(backend, markers[block.within(near)], 0, block, self.scale.model_shape)
+        body = mask[block.within(near)].astype(np.uint8) * 255 if mapped else None
+        return find_cores(backend, markers[block.within(near)], 0, block, self.scale.model_shape, body)
 
     def accept(self, batches: Iterable[Cores]) -> Iterator[Cores]:
         return iter(batches)

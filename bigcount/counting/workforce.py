@@ -21,6 +21,7 @@ from bigcount.geometry import Shape, as_shape, show, show_bytes
 from bigcount.io.volume import Volume
 
 _IDLE_BYTES = 600 * 2**20  # a process with the libraries loaded
+_LABELLING_BYTES = 600 * 2**20  # for a shard of labels
 _CHUNKS_AT_ONCE = 10  # that zarr decodes for one read
 _MOST_BLOCKS = 10**7
 
@@ -83,7 +84,10 @@ class Workforce:
         block = tiling.largest_block()
         decoding = _decoding_bytes(volume, plan.finder.source(block).shape)
         at_once = min(self.threads, tiling.block_count)
-        return _IDLE_BYTES + at_once * (plan.finder.memory(block, volume.dtype.itemsize) + decoding)
+        task = plan.finder.memory(block, volume.dtype.itemsize)
+        if plan.is_labelled:
+            task = max(task + 4 * block.size, min(_LABELLING_BYTES, 100 * math.prod(tiling.shape)))
+        return _IDLE_BYTES + at_once * (task + decoding)
 
 
 def input_block(plan: Plan, tiling: Tiling) -> Shape:

@@ -47,6 +47,7 @@ class Pyramid:
     dtype: np.dtype[Any]
     levels: tuple[Layout, ...]
     leading: tuple[tuple[str, int], ...] = ()  #: the letter and size of each axis before z: t, c, both or none
+    is_labels: bool = False  #: then coarser levels pick voxels, since a mean of ids is no id
 
     @property
     def axes(self) -> list[str]:

@@ -19,8 +19,10 @@ from bigcount.io.atomic import require_outside, require_writable
 FORMAT_VERSION = 1
 SUMMARY, COUNTS = "summary.json", "counts.csv"
 TABLES = {"csv": "nuclei.csv", "parquet": "nuclei.parquet"}
+LABELS, REGIONS, REPORT = "labels.ome.zarr", "regions.csv", "report.html"
 WORK = ".bigcount"
-_RESULTS = (SUMMARY, COUNTS, *TABLES.values())  # those that give a total come first
+_TOTALS, _DETAILS = (SUMMARY, COUNTS, REGIONS, REPORT), (*TABLES.values(), LABELS)
+_RESULTS = _TOTALS + _DETAILS
 _LEDGER = "written"  # the SHA-256 of each result that bigcount wrote here, one a line
 
 
@@ -43,25 +45,27 @@ class Output:
         """What a later run can use to go on."""
         return self.path / WORK
 
-    def write(self, writers: Mapping[str, Callable[[Path], object]]) -> None:
-        """Replace the results. A total goes first and comes last, so it never stands by another run's table."""
-        new = {}
-        for name, write in writers.items():
-            write(draft := self._draft(name))
-            _sync(draft)
-            new[name] = _digest(draft)
+    def write(self, results: Mapping[str, Callable[[Path], object] | Path]) -> None:
+        """Replace the results, each given as a function that writes it or as a finished folder.
+
+        A total goes first and comes last, so it never stands by another run's table.
+        """
+        drafts = {name: made if isinstance(made, Path) else self._draft(name, made) for name, made in results.items()}
+        new = {name: _digest(draft) for name, draft in drafts.items()}
         with (self.work / _LEDGER).open("a") as ledger:
             ledger.write("".join(f"\n{digest}" for digest in new.values()))  # a killed run may have left half a line
         _sync(self.work / _LEDGER)
 
         old = _own_results(self.path)
-        kept = {name for name in TABLES.values() if name in new and new[name] == old.get(name)}
-        for name in _RESULTS:
-            if name not in kept:
-                (self.path / name).unlink(missing_ok=True)
+        kept = {name for name in _DETAILS if name in new and new[name] == old.get(name)}
+        for name in old:
+            if name not in kept:  # moved away first, so that no half of a folder can stay
+                _remove((self.path / name).replace(self.work / f"old-{name}.partial"))
         for name in reversed(_RESULTS):
             if name in new and name not in kept:
-                self._draft(name).replace(self.path / name)
+                drafts[name].replace(self.path / name)
+            elif name in new and drafts[name] != self.path / name:
+                _remove(drafts[name])
 
     def remember(self, topic: str, key: str, find: Callable[[], Any]) -> Any:
         """Return what ``find`` gave an earlier run with this ``key``, or else call it. Its value must suit JSON."""
@@ -78,8 +82,10 @@ class Output:
     def note(self, topic: str, value: Any) -> None:
         (self.work / f"{topic}.json").write_text(json.dumps(value))  # half of it would be no JSON
 
-    def _draft(self, name: str) -> Path:
-        return self.work / f"{name}.partial"
+    def _draft(self, name: str, write: Callable[[Path], object]) -> Path:
+        write(draft := self.work / f"{name}.partial")
+        _sync(draft)
+        return draft
 
 
 @contextlib.contextmanager
@@ -91,10 +97,10 @@ def claim(out: Path) -> Iterator[Output]:
         output.work.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(output.work / "lock", blocking=False):
             try:
+                _remove(*output.work.glob("*.partial"))
                 yield output
             finally:
-                for draft in output.work.glob("*.partial"):
-                    draft.unlink()
+                _remove(*output.work.glob("*.partial"))
                 if made and not any(path.stat().st_size for path in output.work.iterdir() if path.name != "lock"):
                     shutil.rmtree(output.work, ignore_errors=True)
     except filelock.Timeout as error:
@@ -122,7 +128,7 @@ def _own_results(out: Path) -> dict[str, str]:
     """Return the digest of each result in a folder, and refuse one that is not bigcount's."""
     ledger = out / WORK / _LEDGER
     ours = ledger.read_text(errors="replace").split() if ledger.is_file() else []
-    found = {name: _digest(out / name) if (out / name).is_file() else "" for name in _RESULTS if (out / name).exists()}
+    found = {name: _digest(out / name) for name in _RESULTS if (out / name).exists()}
     for name, digest in found.items():
         if digest not in ours:
             raise BigcountError(
@@ -131,7 +137,16 @@ def _own_results(out: Path) -> dict[str, str]:
     return found
 
 
+def _remove(*paths: Path) -> None:
+    for path in paths:
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+
+
 def _digest(path: Path) -> str:
+    if path.is_dir():
+        files = sorted(file for file in path.rglob("[!.]*") if file.is_file())
+        listing = [(file.relative_to(path).as_posix(), _digest(file)) for file in files]
+        return hashlib.sha256(repr(listing).encode()).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -150,7 +151,7 @@ def require_volume(name: str, image: Image, level: int = 0) -> None:
 def select_volumes(source: Source, scene: Scene, image: Image, selection: Selection) -> list[Volume]:
     """Return an image's volumes, one for each time point."""
     name = source.title(scene)
-    image = restate_axes(name, image, selection.axes)
+    stored_image, image = image, restate_axes(name, image, selection.axes)
     level = image.level if selection.level is None else selection.level
     _require_index(name, "level", "--level", level, len(image.levels))
     require_volume(name, image, level)
@@ -166,6 +167,11 @@ def select_volumes(source: Source, scene: Scene, image: Image, selection: Select
     chunks = array.chunks if isinstance(array, StoredArray) else getattr(array, "chunksize", (1,) * array.ndim)
     axes = "".join(axis if size > 1 else "?" for axis, size in zip(image.axes, array.shape, strict=True))
     known = list(filter(None, map(to_micrometres, steps)))
+
+    def all_channels(time: int) -> list[Volume]:
+        each = (replace(selection, channel=index, timepoints=[time]) for index in range(len(names)))
+        return [select_volumes(source, scene, stored_image, one)[0] for one in each]
+
     volumes = []
     for time in sorted(set(map(int, timepoints))):
         view = View(axes, tuple({"c": channel, "t": time}.get(axis, 0) for axis in axes), box)
@@ -189,6 +195,8 @@ def select_volumes(source: Source, scene: Scene, image: Image, selection: Select
             level=int(level),
             stated_axes=selection.axes,
             levels=levels,
+            channel_index=channel,
+            all_channels=functools.partial(all_channels, time),
         )
         volumes.append(volume)
     return volumes

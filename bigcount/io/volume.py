@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,9 @@ class Volume:
     level: int = 0
     stated_axes: str | None = None  #: by the user, in place of the file's
     levels: tuple[Shape, ...] = ()  #: the full shape of every level of the pyramid
+    channel_index: int = 0
+    #: Opens the same volume in each of its image's channels.
+    all_channels: Callable[[], list[Volume]] = field(default=list, repr=False, compare=False)
 
     def stamp(self) -> str | None:
         """Return a digest that changes whenever the voxels may have, or None where a listing cannot tell."""

@@ -28,6 +28,7 @@ from bigcount_cli import options
     type=float,
     help="Level of the cores from 0 to 1, or for a baseline an intensity.  [default: the model's, or Otsu's]",
 )
+@click.option("--labels", is_flag=True, help="Also grow whole nuclei, measure them and write labels.ome.zarr.")
 @click.option(
     "--table",
     type=click.Choice(["csv", "parquet"], case_sensitive=False),

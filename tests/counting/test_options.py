@@ -18,7 +18,7 @@ def test_spacing_gives_micrometres_and_a_density():
 
 def test_without_spacing_nothing_claims_to_be_micrometres():
     result = bigcount.count(IMAGE, diameter=(5, 10, 10))
-    assert list(result.nuclei) == ["id", "z", "y", "x", "score", "touches_face"]
+    assert list(result.nuclei) == ["id", "z", "y", "x", "score", "core_voxels", "touches_face"]
     assert result.summary["spacing_um"] is result.summary["density_per_mm3"] is None
 
 

@@ -9,7 +9,7 @@ import zarr
 from phantoms import balls, scattered
 
 import bigcount
-from bigcount.counting import pipeline
+from bigcount.counting import steps
 from bigcount.io.volume import StoredVoxels
 from bigcount.networks.weights import load_model, save_model
 
@@ -84,7 +84,7 @@ def test_another_model_under_the_same_name_reuses_nothing(run, store, tmp_path):
 
 def test_another_release_reuses_nothing(run, store, monkeypatch):
     run(store)
-    monkeypatch.setattr(pipeline, "release", lambda: "another")
+    monkeypatch.setattr(steps, "release", lambda: "another")
     assert run(store) == 0
 
 
@@ -119,12 +119,12 @@ def test_a_copy_of_the_input_resumes(run, store, tmp_path):
 
 
 def test_an_input_that_changes_during_the_run_gives_no_total(count, run, store, tmp_path, monkeypatch):
-    def merge_and_write(*arguments, merge=pipeline.merge_cores):
+    def merge_and_write(*arguments, merge=steps.merge_cores):
         yield from merge(*arguments)
         zarr.open_array(store)[:, :32, :32] = 200
 
     with monkeypatch.context() as patch:
-        patch.setattr(pipeline, "merge_cores", merge_and_write)
+        patch.setattr(steps, "merge_cores", merge_and_write)
         with pytest.raises(bigcount.BigcountError, match="changed while it was counted"):
             count(store, diameter=10, block=1, out=tmp_path / "out")
     assert not (tmp_path / "out/summary.json").exists()

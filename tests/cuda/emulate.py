@@ -127,7 +127,8 @@ def label(*args, real=measure.label, **kwargs):
 
 def distance(*args, real=morphology.distance_transform_edt, **kwargs):
     bind("cucim.distance_transform_edt", real, *args, **kwargs)
-    return on_device(ndimage.distance_transform_edt, *args, **kwargs).astype(np.float32)
+    found = on_device(ndimage.distance_transform_edt, *args, **kwargs)
+    return found if kwargs.get("return_indices") else found.astype(np.float32)
 
 
 def cuda_cluster(real=dask_cuda.LocalCUDACluster, **kwargs):
@@ -142,6 +143,7 @@ def main():
     image = balls((40, 90, 130), scattered((40, 90, 130))).astype(np.float32)
     image[::7, ::9, :50:5] = np.nan
     methods = ("gan", "watershed", "objects")
+    labelled = bigcount.count(image, diameter=10, labels=True, device="cpu")
     on_cpu = {method: bigcount.count(image, diameter=10, method=method, device="cpu") for method in methods}
 
     measure.label, dask_cuda.LocalCUDACluster, torch.cuda.device_count = label, cuda_cluster, lambda: 1
@@ -164,6 +166,9 @@ def main():
         assert result.summary["device"] == "cuda"
         same = result.nuclei.equals(on_cpu[method].nuclei)
         runs[method] = {"calls": dict(calls), "moved": dict(moved), "summary": result.summary, "same_as_cpu": same}
+    calls.clear()
+    result = bigcount.count(image, diameter=10, labels=True)
+    runs["labels"] = {"calls": dict(calls), "same_as_cpu": result.nuclei.equals(labelled.nuclei)}
     calls.clear()
     cpu, cuda = (
         make_pair(np.random.default_rng(0), backend.get_backend(d), (24, 24, 24), 9)[0] for d in ("cpu", "cuda")

@@ -42,6 +42,11 @@ def test_a_block_goes_up_once_and_only_sums_and_seams_come_down(emulated, method
     assert moved["values down"] < math.prod(summary["shape"]) / 100
 
 
+def test_labels_grow_by_cucims_distance_transform(emulated):
+    assert emulated["labels"]["calls"]["cucim.distance_transform_edt"] > 0
+    assert emulated["labels"]["same_as_cpu"]
+
+
 def test_synthetic_distance_maps_come_from_cucim(emulated):
     assert emulated["synth"]["calls"]["cucim.distance_transform_edt"] == 1
     assert emulated["synth"]["same_as_cpu"]

@@ -1,0 +1,64 @@
+"""Give each voxel of the predicted foreground to the nearest core."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bigcount.backend import Array, Backend
+from bigcount.counting.labels.maps import Maps
+from bigcount.counting.plan import Growth
+from bigcount.counting.scale import Scale, read_resampled
+from bigcount.geometry import Box, Shape, as_shape
+
+_PART_SIDE = 160  # on the model's grid: the most that one distance transform takes, without its halo
+
+
+@dataclass(frozen=True)
+class Grower:
+    """Works on parts that follow from the volume alone, so not even a tie between two cores depends on blocks."""
+
+    maps: Maps
+    scale: Scale
+    growth: Growth
+
+    def labels(self, backend: Backend, box: Box) -> NDArray[np.uint32]:
+        """Return a box of the input's grid."""
+        labels = np.zeros(box.shape, np.uint32)
+        for part in box.split(self._part(box)):
+            if (grown := self._grow(backend, part)) is not None:
+                labels[part.within(box)] = backend.to_host(grown)
+        return labels
+
+    def _part(self, box: Box) -> Shape:
+        sides = np.array(box.shape)
+        return as_shape(np.ceil(sides / np.ceil(sides / self.scale.step / _PART_SIDE)))
+
+    def _grow(self, backend: Backend, part: Box) -> Array | None:
+        xp, back = backend.xp, Scale(self.scale.model_shape, self.scale.input_shape)
+        seen = back.source(part).grow(math.ceil(self.growth.reach)).intersect(Box.of(back.input_shape))
+        distance, seeds = self.maps.load(seen)
+        if not seeds.any():
+            return None
+        distance, seeds = xp.asarray(distance), xp.asarray(seeds)
+        # The outline is drawn on the input's grid, where it can be smooth. Only the owner comes from the model's.
+        inside = read_resampled(backend, lambda box: distance[box.within(seen)], back, part) > self.growth.level
+        voxels = xp.nonzero(inside)
+        places = [xp.asarray(back.nearest(axis, part) - seen.start[axis])[voxels[axis]] for axis in range(3)]
+        owners = places
+        if self.growth.reach:
+            flat = xp.ravel_multi_index(places, seen.shape)
+            owners = [along.ravel()[flat] for along in backend.nearest(seeds == 0)]
+        z, y, x = ((owner - place) ** 2 for owner, place in zip(owners, places, strict=True))
+        labels = xp.zeros(part.shape, np.uint32)
+        labels[inside] = seeds[tuple(owners)] * (z + y + x <= self.growth.reach**2)
+        if min(self.scale.step) >= 1:
+            return labels
+        # Where the input is the coarser grid, a small nucleus could fall between its planes. Its core cannot.
+        cores = xp.nonzero(seeds)
+        places = [xp.asarray(self.scale.nearest(axis, seen) - part.start[axis])[cores[axis]] for axis in range(3)]
+        z, y, x = ((along >= 0) & (along < size) for along, size in zip(places, part.shape, strict=True))
+        sure = xp.zeros_like(labels)
+        xp.maximum.at(sure, tuple(along[z & y & x] for along in places), seeds[cores][z & y & x])
+        return xp.where(sure > 0, sure, labels)
