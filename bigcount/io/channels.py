@@ -21,7 +21,14 @@ _NUCLEAR = re.compile(
     rf"(?:(?<![^\W\d_])|(?<=[a-z]{{3}})(?=[A-Z]))(?i:{'|'.join(_STAINS)})(?:(?![^\W\d_])|(?=[em]?[CGRY]FP|m[A-Z]|td))"
 )
 # Antibodies and markers that only borrow such a word.
-_OTHER = re.compile(r"(?i)h2a[._ -]?x|phospho|envelope|membrane|pore|lamin|speckle|damage|fish|mito|dna[ _-]?pk")
+_BORROWERS = [
+    "envelope|membrane|pore|lamin|speckle|damage|fish|mito|dna[ _-]?pk",
+    "h2a[._ -]?x|phospho|acetyl|methyl|h[34][ _-]?[kst][0-9]|(?<![a-z])(?:p(?:s|ser|t|thr)[0-9]|ser10|ph3)",
+    "ki[ _-]?67|pcna|(?<![a-z])(?:e|br|cl|i)du(?![a-z])",  # only in cells that divide
+    "(?<![a-z])(?:anti|no|without)[ _-]",
+]
+_OTHER = re.compile("|".join(_BORROWERS), re.IGNORECASE)
+_NUMBERED = re.compile(r"(?:c|ch|channel|w)[ _:-]?([0-9]+)", re.IGNORECASE)
 
 
 def is_nuclear(name: str) -> bool:
@@ -50,6 +57,13 @@ def choose_channel(image: str, names: Sequence[str], asked: str | int | None) ->
     if len(found) == 1:
         return found[0]
     if str(asked).isdecimal() and int(str(asked)) < len(names):
-        return int(str(asked))
+        index = int(str(asked))
+        namesakes = [name for name in names if (number := _NUMBERED.match(name)) and int(number[1]) == index]
+        if isinstance(asked, str) and namesakes and names[index] not in namesakes and names.count(names[index]) == 1:
+            raise BigcountError(
+                f"--channel {asked} could mean {namesakes[0]} or, counting from 0, {names[index]} of {image}; "
+                "give the channel's name."
+            )
+        return index
     problem = "has several channels" if asked is None else f"has no single channel {asked!r}"
     raise BigcountError(f"{image} {problem}; choose the nuclear stain with --channel from {list_channels(names)}.")

@@ -1,6 +1,9 @@
 """What bigcount sees in a source, whether or not it could count it."""
 
+import contextlib
 import logging
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +13,7 @@ from bigcount.errors import BigcountError
 from bigcount.geometry import Shape
 from bigcount.io.image import Scene, to_micrometres
 from bigcount.io.selection import Source, channel_names, require_volume, restate_axes, size_along, spatial_shape
-from bigcount.io.sources import open_source
+from bigcount.io.sources import find_sources, open_source
 from bigcount.io.volume import refusing_damage
 
 logger = logging.getLogger(__name__)
@@ -37,22 +40,32 @@ class Description:
 
 
 def describe(source: Any, *, axes: str | None = None) -> list[Description]:
-    """Describe each image in a path, a URL or an array, without reading its voxels.
+    """Describe each image in a file, a folder, a URL or an array, without reading its voxels.
 
     >>> describe(np.zeros((2, 8, 16, 16)), axes="tzyx")[0].timepoints
     2
     """
-    opened, described, errors = open_source(source), [], []
-    for scene in opened.scenes:
-        try:
-            described.append(_describe(opened, scene, axes))
-        except BigcountError as error:
-            errors.append(error)
+    found = find_sources([source]) if isinstance(source, str | os.PathLike) else []
+    described: list[Description] = []
+    errors: list[BigcountError] = []
+    for each in found if found[1:] else [source]:
+        with _noting(errors):
+            for scene in (opened := open_source(each)).scenes:
+                with _noting(errors):
+                    described.append(_describe(opened, scene, axes))
     if not described:
         raise errors[0]
     for passed in errors:
         logger.warning("Passed over: %s", passed)
     return described
+
+
+@contextlib.contextmanager
+def _noting(errors: list[BigcountError]) -> Iterator[None]:
+    try:
+        yield
+    except BigcountError as error:
+        errors.append(error)
 
 
 def _describe(source: Source, scene: Scene, axes: str | None) -> Description:

@@ -135,7 +135,8 @@ def _read_dataset(path: Path, name: str, dataset: Any) -> Image:
     tags = json.loads(dataset.attrs["axistags"])["axes"] if "axistags" in dataset.attrs else None
     axes = "".join(map(axis_letter, [tag["key"] for tag in tags] if tags else [axis.label for axis in dataset.dims]))
     level = Level(_to_array(path, dataset, name), element_steps(dataset.attrs))
-    return Image([level], axes if len(axes) == dataset.ndim and axes.strip("?") else assumed_axes(dataset.ndim))
+    named = len(axes) == dataset.ndim and axes.strip("?")
+    return Image([level], axes if named else assumed_axes(dataset.shape, level.steps))
 
 
 def _text(node: Any, name: str) -> str:

@@ -104,9 +104,13 @@ def axis_letter(name: object) -> str:
     return _AXIS_OF_NAME.get(str(name).lower(), "?")
 
 
-def assumed_axes(ndim: int) -> str:
-    """Return the axes of an array that names none: the last three are z, y, x, and others are unknown."""
-    return ("?" * ndim + "zyx")[3:]
+def assumed_axes(shape: Sequence[int], steps: Sequence[Step] = ()) -> str:
+    """Return the axes of an array that names none: the last three are z, y, x, and others are unknown.
+
+    What is shaped like an RGB or RGBA picture, and has no voxel size, is given no depth.
+    """
+    is_picture = len(shape) > 2 and shape[-1] in (3, 4) and min(shape[-3:-1]) >= 32 and not any(steps)
+    return ("?" * len(shape) + ("yx?" if is_picture else "zyx"))[3:]
 
 
 def element_steps(attributes: Any) -> tuple[Step, ...]:

@@ -61,7 +61,7 @@ def choose_scenes(source: Source, asked: Sequence[str | int] | None) -> list[Sce
     if asked is None:
         return list(source.scenes)
     chosen: set[int] = set()
-    for one in _several(asked):
+    for one in [part for text in _several(asked) for part in _split(source, text)]:
         found = [index for index, scene in enumerate(source.scenes) if isinstance(one, str) and _answers(scene, one)]
         if not found and not (str(one).isdecimal() and int(one) < len(source.scenes)):
             labels = [scene.label for scene in source.scenes]
@@ -70,6 +70,13 @@ def choose_scenes(source: Source, asked: Sequence[str | int] | None) -> list[Sce
             raise BigcountError(f"{source.name} has no scene {one!r}; choose with --scene from {shown}.")
         chosen.update(found or [int(one)])
     return [source.scenes[index] for index in sorted(chosen)]
+
+
+def _split(source: Source, asked: Any) -> list[Any]:
+    """Split a list at its commas, unless it is the name of one scene."""
+    if not isinstance(asked, str) or any(_answers(scene, asked) for scene in source.scenes):
+        return [asked]
+    return [part.strip() for part in asked.split(",")]
 
 
 def _several(asked: Any) -> list[Any]:
@@ -131,6 +138,12 @@ def require_volume(name: str, image: Image, level: int = 0) -> None:
     if min(spatial) < 2 or 0 in array.shape:
         others = {"c": "channels or colours", "t": "time points"}
         labelled = [f"{size} {others[axis]}" for axis, size in sizes if axis in others and size > 1 and spatial[0] == 1]
+        unnamed = [size for axis, size in sizes if axis not in "tczyx" and size > 1]
+        if unnamed and len(sizes) > 2 and spatial[0] == 1:
+            raise NotAVolumeError(
+                f"{name} is not a 3D volume as it stands, since it measures {show(array.shape)} and no axis is known "
+                "to be depth; if one is, name them all with --axes in count or convert, such as zyx or tzyx."
+            )
         if labelled:
             raise NotAVolumeError(
                 f"{name} is not a 3D volume, since its planes are labelled as {' and '.join(labelled)}; "

@@ -98,7 +98,7 @@ def open_source(source: Any) -> Source:
             scenes, path = read_path(given), given.resolve()
     else:
         array = _as_array(source)
-        name, scenes = "The array", [Scene.of(Image([Level(array)], assumed_axes(array.ndim)))]
+        name, scenes = "The array", [Scene.of(Image([Level(array)], assumed_axes(array.shape)))]
     if not scenes:
         raise BigcountError(f"{name} holds no image; give one that holds a volume.")
     return Source(name, path, name_scenes(scenes))

@@ -1,12 +1,15 @@
 """TIFF stacks: plain, ImageJ, BigTIFF, and OME-TIFF in one file or several."""
 
+import json
 import math
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import tifffile
 
 from bigcount.errors import BigcountError
+from bigcount.geometry import show
 from bigcount.io.image import Image, Level, Scene, Step, StoredArray
 from bigcount.io.ome_xml import OmeImage, OmeSet, describe_images, find_set
 from bigcount.io.planes import RawArray, split_scenes, to_axes
@@ -41,7 +44,7 @@ def read_slice(path: Path) -> Image | None:
         first, *others = _without_thumbnails(tiff)
         if others or any(size > 1 and axis not in "CSYX" for axis, size in zip(first.axes, first.shape, strict=True)):
             return None
-        described = _describe(tiff)[0]
+        described = _describe(tiff, [first])[0]
         array = PagedTiff.of([first], first.shape, None)
         return Image([Level(array, described.steps)], to_axes(first.axes, ""), _channels(first, described))
 
@@ -60,8 +63,8 @@ def _read_set(found: OmeSet) -> list[Scene]:
 
 
 def _read_series(tiff: tifffile.TiffFile, header: Path | None) -> list[Scene]:
-    series, described = _without_thumbnails(tiff), _describe(tiff)
-    first = series[0]
+    series = _without_thumbnails(tiff)
+    first, described = series[0], _describe(tiff, series)
     if tiff.is_ome and (
         first.kind in ("generic", "uniform") or (first.kind == "ome" and len(described) != len(series))
     ):
@@ -70,10 +73,14 @@ def _read_series(tiff: tifffile.TiffFile, header: Path | None) -> list[Scene]:
     if not tiff.is_ome and series[1:] and all((s.size, s.dtype) == (math.prod(plane), first.dtype) for s in series):
         # Planes that were appended one by one are a series each.
         array = PagedTiff.of(series, (len(series), *plane), header)
-        return [Scene.of(Image([Level(array, described[0].steps)], "zyx"))]
+        labels = {axis.lower() for one in series for axis in one.axes if axis in "TCZ"} or {"z"}
+        axis = labels.pop() if len(labels) == 1 else "?"
+        return [Scene.of(Image([Level(array, described[0].steps)], f"{axis}yx"))]
 
     scenes = []
-    for one, about in zip(series, described if first.kind == "ome" else described[:1] * len(series), strict=True):
+    for one, about in zip(
+        series, described if len(described) == len(series) else described[:1] * len(series), strict=True
+    ):
         # Stage positions are R for Micro-Manager, and M or P in LSM files.
         axes = to_axes(one.axes, "RMP" if tiff.is_lsm else "RM")
         unnamed = [i for i, axis in enumerate(one.axes) if axis in "QI" and one.shape[i] > 1]
@@ -86,14 +93,34 @@ def _read_series(tiff: tifffile.TiffFile, header: Path | None) -> list[Scene]:
 
 
 def _without_thumbnails(tiff: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
-    if not tiff.series:
-        raise EOFError("it has no pages")
+    try:
+        if not tiff.series:
+            raise EOFError("it has no pages")
+    except RuntimeError:  # tifffile judges by a few pages that all are alike, and then meets one that is not
+        _require_equal_pages(tiff)
+        raise
     first = tiff.series[0]
+    if first.kind == "generic" and len(tiff.series) > 1:
+        _require_equal_pages(tiff)
     if first.kind == "ome":
         return tiff.series
     # Single pages of another size are thumbnails and labels, and an LSM file has a whole series of them.
     others = [s for s in tiff.series[1:] if s.keyframe.shape == first.keyframe.shape or s.size > s.keyframe.size]
     return [first] if tiff.is_lsm else [first, *others]
+
+
+def _require_equal_pages(tiff: tifffile.TiffFile) -> None:
+    """Refuse a lone page that differs from the others, but by too little to be a thumbnail or a label."""
+    tiff.pages.cache = tiff.pages.useframes = False
+    sizes = [(page.imagelength, page.imagewidth) for page in (each.aspage() for each in tiff.pages)]
+    uses = Counter(sizes)
+    usual, most = uses.most_common(1)[0]
+    for index, size in enumerate(sizes):
+        if uses[size] == 1 < most and any(abs(a - b) <= b / 10 for a, b in zip(size, usual, strict=True)):
+            raise BigcountError(
+                f"Page {index + 1} of {tiff.filehandle.path} is {show(size)}, where the other pages are {show(usual)}; "
+                "make them equal, or remove it."
+            )
 
 
 def _to_array(series: tifffile.TiffPageSeries, header: Path | None) -> StoredArray:
@@ -119,16 +146,18 @@ def _channels(series: tifffile.TiffPageSeries, described: OmeImage) -> list[str]
     return described.channels
 
 
-def _describe(tiff: tifffile.TiffFile) -> list[OmeImage]:
-    return (tiff.ome_metadata and describe_images(tiff.ome_metadata)) or [OmeImage(None, None, _tagged_steps(tiff), [])]
+def _describe(tiff: tifffile.TiffFile, series: list[tifffile.TiffPageSeries]) -> list[OmeImage]:
+    described = tiff.ome_metadata and describe_images(tiff.ome_metadata)
+    return described or [OmeImage(None, None, _tagged_steps(tiff, one.keyframe), []) for one in series]
 
 
-def _tagged_steps(tiff: tifffile.TiffFile) -> tuple[Step, ...]:
+def _tagged_steps(tiff: tifffile.TiffFile, page: tifffile.TiffPage) -> tuple[Step, ...]:
     """Read ImageJ's calibration, which tifffile's own files imitate, or else the resolution tags."""
     if tiff.lsm_metadata:
         return tuple((tiff.lsm_metadata[f"VoxelSize{axis}"], "m") for axis in "ZYX")
-    metadata = tiff.imagej_metadata or (tiff.shaped_metadata or [{}])[0]
-    unit, page = metadata.get("unit"), tiff.pages.first
+    shaped = page.shaped_description or ""
+    metadata = tiff.imagej_metadata or (json.loads(shaped) if shaped.startswith("{") else {})
+    unit = metadata.get("unit")
     per_x, per_y = page.resolution
     # Tags in inches, or as coarse as a printer's, are placeholders.
     if not unit and page.resolutionunit == tifffile.RESUNIT.CENTIMETER and per_x > 500:

@@ -121,9 +121,8 @@ def _read_plain(place: Place, array: zarr.Array[Any]) -> Image:
     stated = getattr(array.metadata, "dimension_names", None)
     axes = "".join(map(_axis, stated or attributes.get("_ARRAY_DIMENSIONS") or attributes.get("axes") or ()))
     named = len(axes) == array.ndim and axes.strip("?")
-    return Image(
-        [Level(ZarrArray.of(place, array), element_steps(attributes))], axes if named else assumed_axes(array.ndim)
-    )
+    level = Level(ZarrArray.of(place, array), element_steps(attributes))
+    return Image([level], axes if named else assumed_axes(array.shape, level.steps))
 
 
 def _axis(stated: Any) -> str:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @click.option("--axes", metavar="LETTERS", help="The axes, such as czyx.  [default: from the file]")
 @click.option("--json", "as_json", is_flag=True, help="Print a list with one object for each image.")
 def info(source: str, axes: str | None, as_json: bool) -> None:
-    """Show what bigcount sees in a file, a folder of slices or a URL."""
+    """Show what bigcount sees in a file, a folder or a URL."""
     from bigcount.io.describe import describe
 
     images = describe(source, axes=axes)

@@ -32,7 +32,7 @@ def volume(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _scenes(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> list[str] | None:
-    return [name.strip() for text in texts for name in text.split(",")] or None
+    return list(texts) or None  # split at commas once the scenes' names are known, since a name may hold one
 
 
 def _timepoints(_context: click.Context, _option: click.Parameter, text: str | None) -> list[int] | None:

@@ -29,6 +29,15 @@ def test_json_holds_the_same_fields_for_an_image_that_is_no_volume(tmp_path):
     assert "5 × 16 × 12" in CliRunner().invoke(info, [str(path), "--axes", "zyx"]).stdout
 
 
+def test_each_source_in_a_folder_is_described(tmp_path, caplog):
+    for name in ("a.tif", "c.tif"):
+        tifffile.imwrite(tmp_path / name, SERIES[0, 0])
+    (tmp_path / "b.czi").touch()
+    described = json.loads(CliRunner().invoke(info, [str(tmp_path), "--json"]).stdout)
+    assert [image["name"] for image in described] == [str(tmp_path / "a.tif"), str(tmp_path / "c.tif")]
+    assert "b.czi" in caplog.text
+
+
 def test_people_see_the_choices_without_waiting_for_heavy_libraries(tmp_path):
     write_ome_zarr(tmp_path, SERIES, "tczyx", [1, 1, 2, 0.5, 0.5], channels=["GFP", "DAPI"], levels=2)
     script = (

@@ -1,5 +1,6 @@
 import shutil
 
+import click
 import numpy as np
 import pytest
 import tifffile
@@ -9,6 +10,7 @@ from writers import write_ome_zarr
 from bigcount import BigcountError
 from bigcount.io.channels import is_nuclear
 from bigcount.io.sources import Selection, open_volume, open_volumes, try_volumes
+from bigcount_cli import options
 
 SERIES = np.random.default_rng(0).integers(1, 255, (3, 2, 5, 16, 12), np.uint8)
 WHOLE = (slice(None),) * 3
@@ -121,11 +123,21 @@ def test_the_series_of_bioformats2raw_are_scenes(tmp_path):
     np.testing.assert_array_equal(volume.voxels[WHOLE], SERIES[1, 0])
 
 
+def test_a_scene_may_have_a_comma_in_its_name(tmp_path):
+    with tifffile.TiffWriter(path := tmp_path / "a.ome.tif") as tiff:
+        for name in ("ctrl, 10x", "a", "b"):
+            tiff.write(SERIES[0, 0], metadata={"axes": "ZYX", "Name": name})
+    command = click.command()(options.selection(lambda scenes, **_: open_volumes(path, Selection(scenes=scenes))))
+    for text, names in {"ctrl, 10x": ["ctrl, 10x"], "a, 2": ["a", "b"]}.items():
+        assert [volume.scene for volume in command(["--scene", text], standalone_mode=False)] == names
+
+
 def test_nuclear_stains_are_known_by_name():
     stains = "DAPI|ch1_dapi|DAPI405|ConfocalDAPI|Hoechst 33342|H33342|H2B-eGFP|H2BmCherry|mCherry-H2B|DRAQ5|TO-PRO-3"
     stains += "|ToPro3|SYTOX Green|SiR-DNA|SPY650-DNA|nuclei|Nucleus|NucBlue|Leica/DAPI|His2Av-mRFP"
     others = "GFP|Nucleolin|nucleoli|Dapivirine|SiR-actin|mtDNA|cDNA|DNAJB1|gamma-H2A.X|nuclear envelope"
     others += "|topoisomerase|Autopro|mononuclear|phospho-histone H3|myr-tdTomato|0"
+    others += "|Histone H3 pS10|Nuclear Ki67|EdU DNA|DNA (BrdU)|Histone H3K27me3|Cy5 (no DAPI)"
     assert [name for name in stains.split("|") if not is_nuclear(name)] == []
     assert [name for name in others.split("|") if is_nuclear(name)] == []
 

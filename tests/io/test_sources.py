@@ -1,4 +1,5 @@
 import dask.array as da
+import h5py
 import numpy as np
 import pytest
 import tifffile
@@ -6,7 +7,7 @@ import zarr
 from writers import write_ome_zarr
 
 from bigcount import BigcountError
-from bigcount.io.sources import open_volume, open_volumes
+from bigcount.io.sources import Selection, open_volume, open_volumes
 
 VOXELS = np.random.default_rng(0).integers(0, 60_000, (5, 64, 48), np.uint16)
 PART = (slice(1, 4), slice(10, 50), slice(7, 8))
@@ -57,6 +58,42 @@ def test_a_truncated_tiff_is_refused_on_opening(tmp_path, kind):
         path.write_bytes(content[: int(len(content) * share)])
         with pytest.raises(BigcountError, match="truncated"):
             open_volume(path)
+
+
+@pytest.mark.parametrize("axes", ["TYX", "CYX"])
+def test_appended_planes_keep_their_axis(tmp_path, axes):
+    for plane in VOXELS:
+        tifffile.imwrite(tmp_path / "a.tif", plane[None], append=True, metadata={"axes": axes})
+    with pytest.raises(BigcountError, match="labelled as 5"):
+        open_volume(tmp_path / "a.tif")
+
+
+def test_each_series_has_its_own_spacing(tmp_path):
+    for size in (2, 0.5):
+        metadata = {"axes": "ZYX", "spacing": 2 * size, "unit": "um"}
+        tifffile.imwrite(tmp_path / "a.tif", VOXELS, append=True, resolution=(1 / size,) * 2, metadata=metadata)
+    assert [volume.spacing_um for volume in open_volumes(tmp_path / "a.tif")] == [(4, 2, 2), (1, 0.5, 0.5)]
+
+
+@pytest.mark.parametrize("odd", [0, 1, 6, 11])
+def test_a_page_of_another_size_is_named_unless_it_is_a_thumbnail(tmp_path, odd):
+    for z in range(12):
+        tifffile.imwrite(tmp_path / "a.tif", VOXELS[0, :, : 47 if z == odd else 48], append=True, metadata=None)
+    with pytest.raises(BigcountError, match=f"Page {odd + 1} of .* is 64 × 47, where the other pages are 64 × 48"):
+        open_volume(tmp_path / "a.tif")
+    for plane in (*VOXELS, VOXELS[0, ::4, ::4]):
+        tifffile.imwrite(tmp_path / "b.tif", plane, append=True, metadata=None)
+    assert_reads(open_volume(tmp_path / "b.tif"))
+
+
+def test_a_colour_picture_with_unnamed_axes_is_no_volume(tmp_path):
+    picture = np.zeros((64, 64, 3), np.uint8)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["picture"] = picture
+    for source in (picture, tmp_path / "a.h5", zarr.create_array({}, data=picture)):
+        with pytest.raises(BigcountError, match=r"not a 3D volume.*--axes"):
+            open_volume(source)
+        assert open_volumes(source, Selection(axes="zyx"))[0].shape == picture.shape
 
 
 def test_the_stacks_of_a_tiff_are_scenes(tmp_path, caplog):
