@@ -8,25 +8,28 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bigcount.errors import BigcountError
-from bigcount.io.formats import KINDS, find_reader, is_named_as_image, read_file
+from bigcount.io.formats import KINDS, find_reader, is_foreign, is_named_as_image, read_file
 from bigcount.io.hdf5_reader import linked_files, read_hdf5
 from bigcount.io.image import Image, Scene
 from bigcount.io.ome_xml import find_set
 from bigcount.io.remote import is_url
 from bigcount.io.results import WORK
-from bigcount.io.slices_reader import Slices, read_slices, sequences
+from bigcount.io.slice_names import sequences
+from bigcount.io.slices_reader import Slices, read_slices
 from bigcount.io.tiff_reader import read_companion, read_slice, read_tiff, tiff_set
 from bigcount.io.volume import refusing_damage
 from bigcount.io.zarr_reader import is_zarr, read_zarr, read_zipped, zipped_root
 
 #: Hidden files, what file servers leave behind, and HDF5 files of programs that keep no images in them.
 _STRAY = re.compile(r"\..*|__MACOSX|@eaDir|\$RECYCLE\.BIN|.*\.(?:ilp|mat|h5ad)", re.IGNORECASE | re.DOTALL)
+_PICTURES = (".png", ".jpg", ".jpeg", ".jp2", ".bmp")
 
 
 @dataclass(frozen=True)
 class _Contents:
     slices: Slices  #: empty unless it is a folder of slices
     others: list[Path]  #: the other files that are sources, and the folders, in natural order
+    pictures: list[Path]  #: numbered PNGs and the like, where they are all the images that it holds
 
 
 def find_sources(paths: Iterable[str | os.PathLike[str]]) -> list[Path | str]:
@@ -61,6 +64,11 @@ def read_path(path: Path) -> list[Scene]:
     contents = _survey(path)
     if contents.slices:
         return read_slices(path, contents.slices)
+    if contents.pictures:
+        raise BigcountError(
+            f"{path} holds slices such as {contents.pictures[0].name}, in a format that bigcount does not read; "
+            "save them as TIFF."
+        )
     found = list(_search(path, set()))
     if len(found) == 1 and found != [path]:
         return read_path(found[0])
@@ -90,7 +98,7 @@ def _search(folder: Path, searched: set[str]) -> Iterator[Path]:
         contents = None if is_zarr(folder) or is_named_as_image(folder) else _survey(folder)
     except OSError:  # opening it will give the reason
         contents = None
-    if contents is None or contents.slices:
+    if contents is None or contents.slices or contents.pictures:
         yield folder
     for path in contents.others if contents else ():
         if not path.is_dir():
@@ -102,12 +110,18 @@ def _search(folder: Path, searched: set[str]) -> Iterator[Path]:
 def _survey(folder: Path) -> _Contents:
     entries = sorted((p for p in folder.iterdir() if not _STRAY.fullmatch(p.name)), key=lambda p: natural_order(p.name))
     leads = _leads([path for path in entries if path.is_dir() or _is_image(path)])
-    files = [path for path in leads if not path.is_dir()]
+    files = [path for path in leads if not path.is_dir() and not is_foreign(path)]
     planes = {path: plane for path in files if (plane := _as_slice(path))}
-    numbered = sum(isinstance(planes[path], Image) for group in sequences(planes) for path in group)
+    readable = {path for path, plane in planes.items() if isinstance(plane, Image)}
+    # A file that cannot be read is a slice only if it is named like one that can.
+    groups = [{name.path for name in group} for group in sequences(planes)]
+    numbered = set[Path]().union(*(group for group in groups if group & readable))
+    planes = {path: plane for path, plane in planes.items() if path in readable or path in numbered}
     # A few planes among stacks are their projections or previews, not the slices of one more.
-    slices = planes if numbered > max(1, 3 * (len(files) - len(planes))) else {}
-    return _Contents(slices, [lead for path, lead in leads.items() if path not in slices])
+    slices = planes if len(numbered & readable) > max(1, 3 * (len(files) - len(planes))) else {}
+    series = sequences(path for path in entries if path.suffix.lower() in _PICTURES) if not files else []
+    pictures = [name.path for group in series if len(group) > 3 for name in group]  # fewer are snapshots
+    return _Contents(slices, [lead for path, lead in leads.items() if path not in slices], pictures)
 
 
 def _is_image(path: Path) -> bool:
@@ -119,7 +133,7 @@ def _is_image(path: Path) -> bool:
             return bool(find_set(path).members)
         if reader:
             return True
-    return is_named_as_image(path)
+    return is_named_as_image(path) or is_foreign(path) or not os.path.exists(path)  # noqa: PTH110 (it never raises)
 
 
 def _as_slice(path: Path) -> Image | BigcountError | None:

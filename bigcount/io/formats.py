@@ -19,6 +19,12 @@ Reader = Callable[[Path], list[Scene]]
 KINDS = "zarr, OME-Zarr, TIFF, CZI, ND2, LIF, IMS or HDF5"
 _SUFFIXES = (".tif", ".tiff", ".btf", ".tf8", ".lsm", ".ome", ".czi", ".nd2", ".lif", ".ims", ".h5", ".hdf5")
 _ZARR_SUFFIXES = (".zarr", ".zarr.zip", ".ozx")
+#: Microscopy formats that bigcount does not read.
+_FOREIGN = re.compile(
+    r".*\.(?:oir|oib|oif|vsi|dv|r3d|nii|nii\.gz|nrrd|mha|mhd|mrc|ics|sld|sldy|zvi|lof|xlef|lei|mvd2|dcimg|klb|dm[34]"
+    r"|obf|msr|v3draw|dcm)",
+    re.IGNORECASE | re.DOTALL,
+)
 _SIGNATURES: dict[bytes, Reader] = {
     rb"II[*+]\0|MM\0[*+]": read_tiff,
     rb"ZISRAWFILE": read_czi,
@@ -44,11 +50,19 @@ def is_named_as_image(path: Path) -> bool:
     return path.name.lower().endswith(_ZARR_SUFFIXES if path.is_dir() else _SUFFIXES + _ZARR_SUFFIXES)
 
 
+def is_foreign(path: Path) -> bool:
+    return bool(_FOREIGN.fullmatch(path.name))
+
+
 def read_file(path: Path) -> list[Scene]:
     if reader := find_reader(path):
         return reader(path)
+    if path.is_symlink() and not path.exists():
+        raise BigcountError(f"{path} is a link to {path.readlink()}, which is missing; restore it, or remove the link.")
     if not path.exists():
         raise BigcountError(f"{path} does not exist; check the path.")
+    if is_foreign(path):
+        raise BigcountError(f"{path} is in a format that bigcount does not read; save it as OME-TIFF, as Fiji can.")
     if is_named_as_image(path):
         raise unreadable(
             str(path), "its metadata is missing" if path.is_dir() else "it does not start as an image does"
