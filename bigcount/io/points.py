@@ -1,7 +1,6 @@
-"""Tables of points: CSV as spreadsheets and napari save it, and the XML of Fiji's Cell Counter."""
+"""Tables of points: CSV as spreadsheets and napari save it, and the XML of Fiji's Cell Counter and BrainGlobe."""
 
-import csv
-import itertools
+import functools
 import logging
 import re
 from collections.abc import Sequence
@@ -16,15 +15,19 @@ from numpy.typing import NDArray
 
 from bigcount.errors import BigcountError
 from bigcount.geometry import Lengths
+from bigcount.io.sheets import is_statistic, read_sheet
 
-_DELIMITERS = ",;\t| "
-_HEADER_WITHIN = 100  # lines
+#: BrainGlobe borrows Cell Counter's layout, but numbers planes from 0. This image name tells its files apart.
+BRAINGLOBE_IMAGE = "placeholder.tif"
+BRAINGLOBE_CELL = "2"  #: the type of its accepted cells; rejected and unclassified candidates are of type 1
+#: What bigcount adds to a marker file, since Cell Counter does not say how the stack's images are ordered.
+STACK_CHANNELS, STACK_PLANES = "Stack_Channels", "Stack_Planes"
+
 _COLUMN = re.compile(r"([zyx]|axis[-_ ]?\d)(?:[\s_(\[]+(?:(px|pixels?|vox|voxels?)|([uµμ]m|microns?))[)\]]?)?")
 _NAPARI = {"0": "z", "1": "y", "2": "x"}
 _MAY_BE_THOUSANDS = re.compile(r"[1-9]\d?[.,]\d{3}")
 # A thousands separator that cannot be a decimal mark: a space, or one mark with the other after it.
 _THOUSANDS = re.compile(r"(?<=\d)(?:\s(?=\d{3}\b)|,(?=\d{3}\.)|\.(?=\d{3},))")
-_STATISTICS = {"total", "totals", "sum", "mean", "average", "median", "sd", "min", "max"}
 logger = logging.getLogger("bigcount")
 
 
@@ -48,13 +51,7 @@ def read_points(path: Path, marker_channels: int = 1) -> Points:
         raise BigcountError(f"{path} does not exist; check the path.")
     if path.suffix.lower() == ".xml":
         return _read_markers(path, marker_channels)
-    # Coordinates are ASCII, so a note in another encoding does no harm.
-    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-        lines = file.readlines()
-    try:
-        return _read_table(str(path), lines)
-    except csv.Error as error:
-        raise BigcountError(f"{path} is not a table ({error}); save it as CSV UTF-8.") from error
+    return _read_table(path)
 
 
 def as_points(name: str, table: Any) -> Points:
@@ -90,37 +87,22 @@ def _find_columns(name: str, header: Sequence[object]) -> tuple[list[int], bool]
     return None
 
 
-def _read_table(name: str, lines: list[str]) -> Points:
-    for start, delimiter in itertools.product(range(min(len(lines), _HEADER_WITHIN)), _DELIMITERS):
-        header = next(csv.reader([lines[start].strip("# ")], delimiter=delimiter, skipinitialspace=True))
-        # A title may speak of x, y and z too, but a header with spaces has as many words as the line below.
-        below = next(filter(None, map(str.split, itertools.islice(lines, start + 1, None))), header)
-        is_title = delimiter == " " and len(header) != len(below)
-        if not is_title and (columns := _find_columns(name, header)):
-            break
-    else:
-        raise BigcountError(f"{name} has no header with the columns z, y and x; name them so, and save as CSV UTF-8.")
-    places, in_um = columns
+def _read_table(path: Path) -> Points:
+    name = str(path)
+    # Coordinates are ASCII, so a note in another encoding does no harm.
+    sheet = read_sheet(path, functools.partial(_find_columns, name), "z, y and x", errors="replace")
+    places, in_um = sheet.columns
     z, y, x = places
     cells: list[str] = []
     line_numbers = []
-    reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
-        if not "".join(row).strip() or (row[0].startswith("#") and not any(row[1:])):
-            continue
-        line = start + 1 + reader.line_num
-        # Spreadsheets name such a row in its first cell, and Fiji in its second.
-        if any(cell.strip(" :").lower() in _STATISTICS for cell in row[:2]):
+    for line, row in sheet.rows():
+        if is_statistic(row):
             logger.warning("Line %d of %s is a statistic and not a point, so it is skipped.", line, name)
             continue
-        if len(row) <= max(places) or any(map(str.strip, row[len(header) :])):
-            raise BigcountError(
-                f"Line {line} of {name} has {len(row)} cells and the header has {len(header)}; "
-                "correct or remove that line."
-            )
+        sheet.require_cells(line, row, max(places) + 1)
         line_numbers.append(line)
         cells += row[z], row[y], row[x]
-    return Points(name, _parse(name, cells, line_numbers, delimiter), in_um)
+    return Points(name, _parse(name, cells, line_numbers, sheet.delimiter), in_um)
 
 
 def _parse(name: str, cells: list[str], line_numbers: list[int], delimiter: str) -> NDArray[np.float64]:
@@ -154,16 +136,31 @@ def _read_markers(path: Path, channels: int) -> Points:
     if channels < 1:
         raise BigcountError(f"--marker-channels must be 1 or more, not {channels}.")
     try:
-        data = ElementTree.parse(path).find("{*}Marker_Data")
+        tree = ElementTree.parse(path)
     except ElementTree.ParseError as error:
         raise BigcountError(f"{path} is not valid XML ({error}); save the markers again.") from error
-    if data is None:
+    if (data := tree.find("{*}Marker_Data")) is None:
         raise BigcountError(f"{path} is not a marker file of Fiji's Cell Counter; give one, or a CSV of z, y, x.")
-    used = [kind.findtext("{*}Type", "?") for kind in data if kind.find("{*}Marker") is not None]
-    if len(used) > 1:
-        logger.warning("%s has markers of types %s; all are taken as nuclei.", path, ", ".join(used))
-    rows = [[marker.findtext(f"{{*}}Marker{axis}") for axis in "ZYX"] for marker in data.iterfind(".//{*}Marker")]
-    points = as_points(str(path), rows)
-    # X and Y start at 0. Z is the image's place in the stack, from 1, where each channel of a plane is an image.
-    points.zyx[:, 0] = (points.zyx[:, 0] - 1) // channels
+    is_brainglobe = tree.findtext(".//{*}Image_Filename") == BRAINGLOBE_IMAGE
+    kinds = [(kind.findtext("{*}Type", "?"), kind) for kind in data if kind.find("{*}Marker") is not None]
+    if len(kinds) > 1:
+        if is_brainglobe:
+            logger.warning("%s is BrainGlobe's; only its accepted cells are taken as nuclei.", path)
+            kinds = [(number, kind) for number, kind in kinds if number == BRAINGLOBE_CELL]
+        else:
+            logger.warning("%s has markers of types %s; all are taken as nuclei.", path, ", ".join(dict(kinds)))
+    markers = (marker for _, kind in kinds for marker in kind.iterfind("{*}Marker"))
+    points = as_points(str(path), [[marker.findtext(f"{{*}}Marker{axis}") for axis in "ZYX"] for marker in markers])
+    if not is_brainglobe:
+        # X and Y start at 0. Z is the image's place in the stack, from 1, where each channel of a plane is an image.
+        points.zyx[:, 0] = (points.zyx[:, 0] - 1) // (_stated(path, tree, STACK_CHANNELS) or channels)
+        if planes := _stated(path, tree, STACK_PLANES):
+            points.zyx[:, 0] %= planes
     return points
+
+
+def _stated(path: Path, tree: Any, tag: str) -> int:
+    """Return a size of the stack, or 0 where the file states none."""
+    if not (text := tree.findtext(f"{{*}}Image_Properties/{{*}}{tag}", "0").strip()).isdecimal():
+        raise BigcountError(f"{path} has {tag} = {text[:40]!r}, which is no whole number; export it again.")
+    return int(text)

@@ -99,4 +99,4 @@ def test_frames_and_arrays():
 def test_real_files(data):
     napari = read_points(data / "formats/points/napari_cells3d_annotations.csv")
     np.testing.assert_allclose(napari.zyx, read_points(data / "nuclei/cells3d/points.csv").zyx, atol=0.006)
-    assert read_points(data / "formats/points/cellfinder_cells.xml").zyx[0].tolist() == [1281, 2379, 181]
+    assert read_points(data / "formats/points/cellfinder_cells.xml").zyx[0].tolist() == [1282, 2379, 181]
