@@ -1,0 +1,169 @@
+"""Write the nuclei of a finished count as points for napari, Fiji's Cell Counter or BrainGlobe."""
+
+import contextlib
+import hashlib
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from xml.sax.saxutils import escape
+
+import numpy as np
+import pyarrow.csv
+from pyarrow import parquet
+
+from bigcount.errors import BigcountError
+from bigcount.io.atomic import replacing, require_outside, require_writable
+from bigcount.io.counted import Counted
+from bigcount.io.points import BRAINGLOBE_CELL, BRAINGLOBE_IMAGE, STACK_CHANNELS, STACK_PLANES
+from bigcount.io.results import WORK
+from bigcount.io.selection import channel_names, restate_axes
+from bigcount.io.sources import open_source
+from bigcount.io.tables import Columns, write_csv
+from bigcount.io.volume import refusing_damage
+
+FILES = {"napari": "napari_points.csv", "fiji": "fiji_markers.xml", "brainglobe": "brainglobe_cells.xml"}
+_LEDGER = "exported"  # the SHA-256 of each export, one a line, since napari's format has no place for a mark
+_MARKER = "      <Marker><MarkerX>{}</MarkerX><MarkerY>{}</MarkerY><MarkerZ>{}</MarkerZ></Marker>\n"
+logger = logging.getLogger("bigcount")
+
+
+def export(
+    results: str | os.PathLike[str],
+    to: str,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    title: str | None = None,
+    single_stack: bool = False,
+) -> Path:
+    """Write the nuclei of a count for another program, and return the file's path.
+
+    Parameters
+    ----------
+    results
+        The folder that the count wrote.
+    to
+        ``"napari"``, ``"fiji"`` or ``"brainglobe"``.
+    out
+        The file to write. By default it lies in ``results``.
+    title
+        Of the image's window in Fiji, which loads no markers under another. By default, the input's file name.
+    single_stack
+        Whether Fiji shows only the counted channel and time point, and not the input's whole hyperstack.
+
+    Raises
+    ------
+    BigcountError
+        If ``results`` is no finished count, or ``out`` is a file other than an unchanged export of that folder.
+    """
+    if to not in FILES:
+        raise BigcountError(f"Cannot export to {to!r}; choose from {', '.join(FILES)}.")
+    if to != "fiji" and (title is not None or single_stack):
+        raise BigcountError("--title and --single-stack describe a window of Fiji; leave them out, or pass --to fiji.")
+    counted = Counted.open(Path(results))
+    path = counted.folder / FILES[to] if out is None else Path(out)
+    if path.suffix != (suffix := Path(FILES[to]).suffix):
+        raise BigcountError(f"{path} does not end in {suffix}, as a file for {to} must; choose another name with -o.")
+    if source := counted.summary.get("input_path"):
+        require_outside(path, Path(source))
+    require_writable(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as draft:
+        if to == "napari":
+            write_csv(draft, _napari_parts(counted))
+        elif to == "fiji":
+            _write_fiji(draft, counted, title, single_stack)
+        else:
+            _write_markers(draft, counted, {"Image_Filename": BRAINGLOBE_IMAGE}, BRAINGLOBE_CELL, first=0, step=1)
+        _claim(path, draft, counted.folder / WORK / _LEDGER)
+    if not counted.summary["count"]:
+        logger.warning("The count is 0, and napari and BrainGlobe do not open a file without points.")
+    if level := counted.summary.get("level"):
+        logger.warning("The points are in voxels of level %d, so open that level of the image.", level)
+    return path
+
+
+def _claim(path: Path, draft: Path, ledger: Path) -> None:
+    """Refuse to replace a file that holds anybody's work, such as an export with corrected points."""
+
+    def digest(file: Path) -> str:
+        with file.open("rb") as opened:
+            return hashlib.file_digest(opened, "sha256").hexdigest()
+
+    new = digest(draft)
+    ours = {new, *(ledger.read_text(errors="replace").split() if ledger.is_file() else ())}
+    if path.is_symlink() or (path.exists() and not (path.is_file() and digest(path) in ours)):
+        raise BigcountError(f"{path} was edited or is no export of this count; move it, or choose another with -o.")
+    with contextlib.suppress(OSError):  # results that are read-only can still be exported elsewhere
+        ledger.parent.mkdir(exist_ok=True)
+        with ledger.open("a") as file:
+            file.write(f"\n{new}")
+
+
+def _napari_parts(counted: Counted) -> Iterator[Columns]:
+    axes = {"axis-0": "z", "axis-1": "y", "axis-2": "x"}
+    columns = axes | {name: name for name in _column_names(counted.table) if name not in axes.values()}
+    yield dict.fromkeys(["index", *columns], np.empty(0))  # the header, which an empty table needs too
+    first = 0
+    for part in counted.parts(*columns.values()):
+        # napari would read "true" and "false" as text.
+        numbers = {name: cells.view(np.uint8) if cells.dtype == bool else cells for name, cells in part.items()}
+        index = np.arange(first, first := first + len(part["z"]))
+        yield {"index": index} | {heading: numbers[name] for heading, name in columns.items()}
+
+
+def _column_names(table: Path) -> list[str]:
+    with contextlib.suppress(OSError, ValueError):  # reading its rows gives the refusal
+        schema = parquet.read_schema(table) if table.suffix == ".parquet" else pyarrow.csv.open_csv(table).schema
+        return list(schema.names)
+    return []
+
+
+def _write_fiji(path: Path, counted: Counted, title: str | None, single_stack: bool) -> None:
+    """Cell Counter numbers the images of a hyperstack from 1: by channel, then by plane, then by time point."""
+    summary, planes = counted.summary, counted.summary["shape"][0]
+    channel, channels = (0, 1) if single_stack else _find_channel(summary)
+    timepoint = 0 if single_stack else summary.get("timepoint") or 0
+    title = title or Path(summary["input"]).name
+    properties = {"Image_Filename": title, STACK_CHANNELS: channels, STACK_PLANES: planes}
+    _write_markers(path, counted, properties, "1", first=timepoint * planes * channels + channel + 1, step=channels)
+    where = f"channel {channel + 1} of {channels}, frame {timepoint + 1}"
+    logger.info("The markers load into a window titled %r (see --title), in %s.", title, where)
+
+
+def _find_channel(summary: dict[str, Any]) -> tuple[int, int]:
+    """Return the counted channel's index and the number of channels, which only the input knows."""
+    if (channel := summary.get("channel")) is None:
+        return 0, 1
+    given, names = summary.get("input_path") or summary["input"], []
+    with contextlib.suppress(BigcountError), refusing_damage(given):
+        for scene in open_source(given).scenes:
+            if (scene.well, scene.name) == (summary["well"], summary["scene"]):
+                names = channel_names(restate_axes(given, scene.open(), summary["axes"]))
+    if names.count(channel) != 1:
+        raise BigcountError(
+            f"{given} cannot be opened to tell which channel is {channel!r}; put it back where it was counted, "
+            "or open that channel alone in Fiji and pass --single-stack."
+        )
+    return names.index(channel), len(names)
+
+
+def _write_markers(path: Path, counted: Counted, about: dict[str, Any], kind: str, *, first: int, step: int) -> None:
+    """Write the nearest voxel of each nucleus. Plane z gets the number ``first + step * z``."""
+    properties = "".join(f"    <{tag}>{escape(str(value))}</{tag}>\n" for tag, value in about.items())
+    with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        # Current_Type is an index into the types that the file has.
+        file.write(
+            '<?xml version="1.0" encoding="UTF-8"?>\n<CellCounter_Marker_File>\n'
+            f"  <Image_Properties>\n{properties}  </Image_Properties>\n"
+            "  <Marker_Data>\n    <Current_Type>0</Current_Type>\n"
+            f"    <Marker_Type>\n      <Type>{kind}</Type>\n      <Name>Nuclei</Name>\n"
+        )
+        for part in counted.parts(*"zyx"):
+            z, y, x = (
+                np.floor(part[axis] + 0.5).clip(0, size - 1).astype(np.int64)
+                for axis, size in zip("zyx", counted.summary["shape"], strict=True)
+            )
+            file.writelines(map(_MARKER.format, x.tolist(), y.tolist(), (first + step * z).tolist()))
+        file.write("    </Marker_Type>\n  </Marker_Data>\n</CellCounter_Marker_File>\n")
