@@ -33,7 +33,6 @@ def cluster(folder: Path, workers: int) -> Iterator[tuple[Path, psutil.Process]]
     try:
         with Client(scheduler_file=file) as client:
             client.wait_for_workers(workers)
-            client.run(exec, "import bigcount.counting.api")  # as after their first count
         yield file, processes[0]
     finally:
         for process in reversed(processes):
@@ -42,7 +41,7 @@ def cluster(folder: Path, workers: int) -> Iterator[tuple[Path, psutil.Process]]
 
 
 def throughput(folder: Path, args: argparse.Namespace) -> dict:
-    """Two one-worker runs count half a volume each, side by side. Two workers count the whole."""
+    """Two one-worker runs count half a volume each, side by side. Two new workers count the whole."""
     depth, *plane = args.shape
     write_dense_volume(folder / "whole", (depth, *plane), _DIAMETER)
     write_dense_volume(folder / "half", (depth // 2, *plane), _DIAMETER)
@@ -85,7 +84,7 @@ def main() -> None:
     parts = {part.__name__: part for part in (throughput, cost)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
-    parser.add_argument("--shape", type=int, nargs=3, default=[1024, 512, 512], help="z a multiple of 256")
+    parser.add_argument("--shape", type=int, nargs=3, default=[1024, 1024, 512], help="z a multiple of 256")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     for name in args.parts:

@@ -14,6 +14,7 @@ import struct
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 _CRC = struct.Struct("<I")
 _HEADER = struct.Struct("<QQ32s")
@@ -25,15 +26,25 @@ class _Entry:
     stamp: bytes
 
 
+class _Record(NamedTuple):
+    block: int
+    stamp: bytes
+    payload: bytes
+    is_sound: bool
+
+
 class Journal:
     def __init__(self, path: Path) -> None:
-        """Open or begin a journal, and cut off all that follows the last whole record."""
+        """Open or begin a journal, pass over damaged records, and cut off all that follows the last sound one."""
         self._path, self._file = path, path.open("a+b")
         self._entries: dict[int, _Entry] = {}
-        end = 0
-        while record := self._read(end):
-            self._entries[record[0]] = _Entry(end, record[1])
-            end = self._file.tell()
+        offset = end = 0
+        while record := self._read(offset):
+            following = self._file.tell()
+            if record.is_sound:
+                self._entries[record.block] = _Entry(offset, record.stamp)
+                end = following
+            offset = following
         self._file.truncate(end)
 
     def blocks(self) -> list[int]:
@@ -45,9 +56,9 @@ class Journal:
 
     def load(self, block: int) -> bytes:
         record = self._read(self._entries[block].offset)
-        if not record or record[0] != block:
+        if not (record and record.is_sound and record.block == block):
             raise OSError(f"{self._path} changed while it was in use")
-        return record[2]
+        return record.payload
 
     def save(self, block: int, stamp: bytes, payload: bytes) -> None:
         """Keep a block for later runs."""
@@ -58,7 +69,7 @@ class Journal:
     def close(self) -> None:
         self._file.close()
 
-    def _read(self, offset: int) -> tuple[int, bytes, bytes] | None:
+    def _read(self, offset: int) -> _Record | None:
         room = self._file.seek(0, os.SEEK_END) - offset - _CRC.size - _HEADER.size
         if room < 0:
             return None
@@ -68,4 +79,4 @@ class Journal:
         if length > min(room, 2**31):
             return None
         payload = self._file.read(length)
-        return (block, stamp, payload) if zlib.crc32(payload, zlib.crc32(header)) == crc else None
+        return _Record(block, stamp, payload, zlib.crc32(payload, zlib.crc32(header)) == crc)

@@ -8,6 +8,7 @@ and an array in memory resume too, and a changed one cannot.
 import contextlib
 import functools
 import hashlib
+import re
 import shutil
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -41,11 +42,14 @@ class Saved:
 
     def block_shape(self) -> Shape | None:
         """Return the shape of the blocks of the run that got furthest."""
-        path = max(self.folder.glob(f"{self._name}-*{_SUFFIX}"), key=lambda path: path.stat().st_size, default=None)
-        return as_shape(map(int, path.stem.split("-")[1:])) if path else None
+        paths = sorted(self.folder.glob(f"*{_SUFFIX}"), key=lambda path: -path.stat().st_size)
+        named = ((path, re.search(r"-(\d+)-(\d+)-(\d+)$", path.stem)) for path in paths)
+        shapes = ((path, as_shape(map(int, sides.groups()))) for path, sides in named if sides)
+        return next((shape for path, shape in shapes if path == self.path(shape)), None)
 
     def path(self, block: Shape) -> Path:
-        return self.folder / f"{self._name}-{'-'.join(map(str, block))}{_SUFFIX}"
+        name = hashlib.sha256(f"{self.work} {block}".encode()).hexdigest()[:32]
+        return self.folder / f"{name}-{'-'.join(map(str, block))}{_SUFFIX}"
 
     def files(self, block: Shape) -> Path:
         """Return the folder for what the tasks themselves write."""
@@ -55,10 +59,6 @@ class Saved:
         for path in set(self.folder.glob(f"*{_SUFFIX}")) - {self.path(block)}:
             shutil.rmtree(path.with_suffix(_FILES), ignore_errors=True)
             path.unlink()
-
-    @property
-    def _name(self) -> str:
-        return hashlib.sha256(self.work.encode()).hexdigest()[:32]
 
 
 def map_blocks(
@@ -95,9 +95,10 @@ def map_blocks(
             if index not in trusted
         )
         for (index, block, _), payload in runner.map(volume(), functools.partial(_redo_if_changed, work), pieces):
-            if payload:
-                journal.save(index, stamp, payload)
-            yield block, _unpack(payload or journal.load(index))[0], not payload
+            result = payload or journal.load(index)
+            if payload or saved.stamp:  # under the new stamp, a later run need not read it again
+                journal.save(index, stamp, result)
+            yield block, _unpack(result)[0], not payload
 
 
 def _redo_if_changed(work: Work, piece: tuple[int, Box, Any], read: Reader) -> bytes | None:

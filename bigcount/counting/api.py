@@ -1,6 +1,7 @@
 """The library's three ways in: count one volume, count many, or only plan."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -19,10 +20,11 @@ from bigcount.counting.pipeline import Result, count_volume
 from bigcount.counting.workforce import Workforce
 from bigcount.errors import BigcountError
 from bigcount.geometry import PerAxis
-from bigcount.io.results import check_output
+from bigcount.io.results import COUNTS, check_output
 from bigcount.io.sources import Selection
 
 Folder = str | os.PathLike[str]
+logger = logging.getLogger("bigcount")
 
 
 def count(
@@ -161,6 +163,8 @@ class Job:
 
     def count_one(self) -> Result:
         volume = self.entries[0].require()
+        if self.out and (table := self.out.parent / COUNTS).is_file():
+            logger.warning("%s will not show this count until its batch is run again.", table)
         with self._workforce() as force:
             return count_volume(force, volume, self.options, self.out)
 

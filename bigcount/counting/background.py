@@ -7,6 +7,7 @@ holds in every tile, so leaving out a tile or a block without relief cannot chan
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,8 +21,8 @@ from bigcount.geometry import Box, Shape, as_shape
 
 _CELLS_ACROSS = 2
 _SMOOTHING, _REACH = 1.5, 2  # cells: σ and reach of the surroundings
-# Of a nucleus's brightness, and of the noise averaged over one nucleus. The faintest that the generator finds have
-# more relief than both, and plain noise has less.
+# Of a nucleus's brightness, and of the noise averaged over one nucleus. Faint nuclei that the generator still
+# finds have more relief than both, and plain noise has less.
 _LEAST_SHARE, _LEAST_SIGMAS = 0.004, 5.5
 
 
@@ -30,14 +31,24 @@ class Relief:
     cells: Scale  #: from the grid that is read, onto the cells
     model_shape: Shape
     background: float
-    least: float
+    levels: tuple[float, ...]  #: above the background
+    least: tuple[float, ...]  #: the relief that counts, at each of them
 
     @classmethod
-    def fit(cls, shape: Shape, model_shape: Shape, model_diameter: float, intensity: Intensity, noise: float) -> Relief:
+    def fit(
+        cls,
+        shape: Shape,
+        model_shape: Shape,
+        model_diameter: float,
+        intensity: Intensity,
+        noise: Sequence[Sequence[float]],
+    ) -> Relief:
         """Look at voxels on a grid of ``shape``, for a model whose grid has the same outer faces."""
         cells = np.clip(np.rint(np.multiply(model_shape, _CELLS_ACROSS / model_diameter)), 1, shape)
-        least = max(_LEAST_SHARE * (intensity.nucleus - intensity.background), _LEAST_SIGMAS * noise)
-        return cls(Scale(shape, as_shape(cells)), model_shape, intensity.background, least)
+        hair = _LEAST_SHARE * (intensity.nucleus - intensity.background)
+        levels = tuple(level - intensity.background for level in noise[0])
+        least = tuple(max(hair, _LEAST_SIGMAS * sigma) for sigma in noise[1])
+        return cls(Scale(shape, as_shape(cells)), model_shape, intensity.background, levels, least)
 
     def source(self, block: Box) -> Box:
         return self.cells.source(self._seen(block))
@@ -48,7 +59,8 @@ class Relief:
         level = read_resampled(backend, read, self.cells, seen)
         level = xp.where(xp.isfinite(level), level - np.float32(self.background), 0)
         around = backend.ndimage.gaussian_filter(level, _SMOOTHING, mode="nearest", truncate=_REACH / _SMOOTHING)
-        relief = backend.ndimage.maximum_filter(abs(level - around), 3) > self.least
+        least = xp.interp(around, xp.asarray(np.array(self.levels)), xp.asarray(np.array(self.least)))
+        relief = backend.ndimage.maximum_filter(abs(level - around) - least, 3) > 0
         own = self._own(block)
         relief = relief[own.within(seen)]
         if relief.all() or not relief.any():

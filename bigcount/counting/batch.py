@@ -10,6 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from bigcount.counting.entries import Entry, name_folders
 from bigcount.counting.groups import Diameter, share_diameters
 from bigcount.counting.options import Options
@@ -51,7 +53,7 @@ def count_batch(force: Workforce, entries: list[Entry], options: Options, out: P
         estimates = share_diameters(force, entries, options, output) if options.estimates_diameter else None
         if output:
             output.write({})  # an earlier total must not stand beside this run's folders
-        folders = name_folders(entries)
+        folders = name_folders(entries, out)
 
         def count(options: Options, index: int) -> tuple[dict[str, Any], dict[str, Any] | None]:
             estimate = estimates[index] if estimates else None
@@ -81,6 +83,8 @@ def _count_entry(
     summary, reason = None, None
     try:
         volume = entry.require()
+        if volume.spacing_um and not np.allclose(volume.spacing_um, entry.spacing_um or 0, rtol=0.01):
+            logger.warning("--spacing replaces the %s µm that %s states.", show(volume.spacing_um), volume.name)
         if out:
             check_output(out / folder, volume.path)
         summary = count_volume(force, volume, options, out and out / folder, estimate).summary

@@ -31,6 +31,11 @@ class Blobs:
         parts = [NO_BLOBS, *parts]
         return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
 
+    def raised(self) -> Blobs:
+        """Leave out those that are no higher than their surroundings, such as bumps on a ramp."""
+        keep = self.heights - self.floors > self.contrasts / 2
+        return Blobs(*(getattr(self, field.name)[keep] for field in fields(self)))
+
     def typical(self, values: Floats, share: float = 0.5) -> float:
         """Return a quantile of one value a blob, which neither many faint bumps nor a few bright grains decide.
 

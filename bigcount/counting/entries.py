@@ -65,11 +65,13 @@ def _open(source: Any, name: str, selection: Selection, options: Options) -> Ite
             yield Entry(name, each.well, each.scene, each.timepoint, error=error)
 
 
-def name_folders(entries: list[Entry]) -> list[str]:
+def name_folders(entries: list[Entry], out: Path | None = None) -> list[str]:
     """Name each after its file, with as much of the path as it takes to tell them apart, even without letter case."""
     choices = [list(_names(entry)) for entry in entries]
-    # Names that are shared at first may be given up by all but one, which then must not inherit another's folder.
     uses = Counter(name.casefold() for names in choices for name in set(names))
+    # Where OUT is the folder of the inputs, their names are taken.
+    inputs = {entry.volume.path for entry in entries if entry.volume and entry.volume.path}
+    uses.update(path.name.casefold() for path in inputs if out and path.parent == out.resolve())
     folders = [next((name for name in names if uses[name.casefold()] == 1), names[0]) for names in choices]
     repeats: Counter[str] = Counter()
     for index, name in enumerate(folders):

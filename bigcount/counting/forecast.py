@@ -31,9 +31,10 @@ from bigcount.geometry import Box, Lengths, PerAxis, as_lengths, as_shape
 from bigcount.io.volume import Volume
 
 _PITCH = 1.25  # diameters between the nuclei of dense tissue
-_TRIAL_SIDE, _MOST_TRIALS = 128, 64
-_ROW_BYTES = {"csv": (45, 75), "parquet": (12, 22)}  # without and with µm
+_TRIAL_SIDE, _TRIAL_INPUT, _MOST_TRIALS = 128, 384, 64
+_ROW_BYTES = {"csv": (50, 80), "parquet": (14, 24)}  # without and with µm
 _SAVED_BYTES = 55  # for each nucleus, among the finished blocks
+_LABEL_BYTES, _LABEL_TIME = 600, 0.8  # for each nucleus, with the work files; and as a share of the count
 _FINE_ENOUGH = 9  # voxels across a nucleus; the shipped model sees no more
 logger = logging.getLogger("bigcount")
 
@@ -73,9 +74,9 @@ def forecast_entries(force: Workforce, entries: list[Entry], options: Options, o
 
     largest = max(planned, key=lambda each: each.work)
     announce(largest.volume, largest.spacing_um, force)
-    reading, computing = _time_trials(force, largest)
+    reading, computing = _time_trials(force, largest, options)
     busy = min(force.runner.slots, sum(each.tiling.block_count for each in planned))
-    row_bytes = _ROW_BYTES[options.table]
+    row_bytes, other_bytes = _ROW_BYTES[options.table], _SAVED_BYTES + _LABEL_BYTES * options.labels
     return {
         "volumes": len(planned),
         "voxels": sum(math.prod(each.volume.shape) for each in planned),
@@ -90,10 +91,13 @@ def forecast_entries(force: Workforce, entries: list[Entry], options: Options, o
         "worker_bytes_available": force.memory,
         "nuclei": sum(each.nuclei for each in planned),
         "client_bytes": max(each.nuclei for each in planned) * ROW.itemsize,
-        "output_bytes": sum(each.nuclei * (row_bytes[bool(each.spacing_um)] + _SAVED_BYTES) for each in planned),
+        "output_bytes": sum(each.nuclei * (row_bytes[bool(each.spacing_um)] + other_bytes) for each in planned),
         "scratch_bytes": max(staging_bytes(each.volume) for each in known.values()),
         "output_bytes_available": out and _free_bytes(out),
-        "seconds": sum(each.work for each in planned) * (reading + computing) / busy,
+        "seconds": sum(each.work for each in planned)
+        * (reading + computing)
+        * (1 + _LABEL_TIME * options.labels)
+        / busy,
         "reading_seconds": sum(each.work for each in planned) * reading / busy,
         "sufficient_level": None if largest.is_assumed else _sufficient_level(largest),
     }
@@ -108,30 +112,37 @@ def _plan(force: Workforce, entry: Entry, options: Options, diameter: PerAxis | 
     )
 
 
-def _time_trials(force: Workforce, planned: _Planned) -> tuple[float, float]:
+def _time_trials(force: Workforce, planned: _Planned, options: Options) -> tuple[float, float]:
     """Return the seconds of reading and of computing for each voxel of the plan's grid, with all workers busy."""
     volume, tiling, finder = planned.volume, planned.tiling, planned.plan.finder
     assert finder
     count = min(force.runner.slots, tiling.block_count, _MOST_TRIALS)
     blocks = [tiling.block_at((2 * index + 1) * tiling.block_count // (2 * count)) for index in range(count)]
+    largest = tiling.largest_block()
+    read_per_voxel = finder.source(largest).size / largest.size
+    boxes = [next(slabs(finder.source(block))) for block in blocks]
+    covered = sum(box.size for box in boxes) / read_per_voxel
     # Whole tiles from the inside, so that they have their halo.
-    largest, sides = tiling.largest_block(), np.maximum(_TRIAL_SIDE // np.array(tiling.tile), 1) * tiling.tile
+    sides = np.maximum(_TRIAL_SIDE // np.array(tiling.tile), 1) * tiling.tile
     part = Box(largest.start, as_shape(np.minimum(largest.start + sides, largest.stop)))
-    boxes, covered = [finder.source(block) for block in blocks], float(sum(block.size for block in blocks))
+    computed = float(part.size)
+    if finder.source(part).size > 2 * _TRIAL_INPUT**3:  # such large nuclei take their time in resampling
+        small = methods.trial_plan(as_shape(np.minimum(volume.shape, _TRIAL_INPUT)), options, planned.diameter_voxels)
+        finder, part = small.finder or finder, Box.of(small.scale.model_shape)
+        computed = finder.source(part).size / read_per_voxel
     if staging_bytes(volume):  # each stored piece is then decoded once
         pieces = (Box(box.start, as_shape(np.add(box.start, 1))).snap(volume.chunks) for box in boxes)
         boxes = [piece.intersect(Box.of(volume.shape)) for piece in pieces]
         covered = sum(box.size for box in boxes) / math.prod(planned.plan.scale.step)
     trial = functools.partial(_trial, finder, force.device, planned.diameter_voxels, part)
     reading, computing = np.sum([times for _, times in force.runner.map(volume, trial, ((b, [b]) for b in boxes))], 0)
-    return float(reading / covered), float(computing / count / part.size)
+    return float(reading / covered), float(computing / count / computed)
 
 
 def _trial(finder: Finder, device: Device, diameter: Lengths, part: Box, source: Box, read: Reader) -> list[float]:
     """Time the reading of real voxels, and the work on a part of a block that is full of drawn nuclei."""
     start = time.perf_counter()
-    for slab in slabs(source):
-        read(slab)
+    read(source)
     reading = time.perf_counter() - start
     tissue = functools.lru_cache(1)(functools.partial(_tissue, diameter))
     for _ in range(2):  # the first time also loads and tunes the kernels

@@ -34,13 +34,18 @@ def share_diameters(
     for entry in entries:
         if entry.volume:
             groups[_group(entry)].append(entry)
-    settled: dict[str, Diameter | None] = {}
+    # An earlier run's diameters stand, and so come before those that may adopt them.
+    settled = {name: _recall(name, members, options, output) for name, members in groups.items()}
     in_um: list[Diameter] = []
-    for name, members in sorted(groups.items(), key=lambda group: -len(group[1])):
-        diameter = _estimate_once(force, name, members, options, output, hurry)
-        if members[0].spacing_um:
-            diameter = next((d for d in in_um if not diameter or _alike(d, diameter)), diameter)
-            in_um += [diameter] if diameter else []
+    for name, members in sorted(groups.items(), key=lambda group: (not settled[group[0]], -len(group[1]))):
+        if not (diameter := settled[name]):
+            diameter, sources = _estimate(force, members, options, hurry)
+            if members[0].spacing_um:
+                diameter = next((d for d in in_um if not diameter or _alike(d, diameter)), diameter)
+            if output and sources:
+                output.note(_topic(name), [_setting(options), sources, diameter])
+        if diameter and members[0].spacing_um:
+            in_um.append(diameter)
         if diameter:
             unit = "µm" if members[0].spacing_um else "voxels"
             logger.info("Diameter  %s %s (estimated), for %d with %s", show(diameter), unit, len(members), name)
@@ -54,17 +59,26 @@ def _group(entry: Entry) -> str:
     return f"voxels of {show(float(f'{step:.2g}') for step in entry.spacing_um)} µm"
 
 
-def _estimate_once(
-    force: Workforce, name: str, members: list[Entry], options: Options, output: Output | None, hurry: bool
-) -> Diameter | None:
-    """An earlier run's estimate stands while the volumes that it came from do, so added files change no count."""
-    topic, setting = re.sub(r"[^a-z\d]+", "-", f"diameter {name}"), repr((release(), options.weights))
-    if output and (known := output.recall(topic)) and known["setting"] == setting:
-        stamps = [_stamp(entry) for entry in members if entry.require().name in known["volumes"]]
-        if None not in stamps and sorted(map(str, stamps)) == known["stamps"]:
-            return list(known["diameter"])
+def _topic(name: str) -> str:
+    return re.sub(r"[^a-z\d]+", "-", f"diameter {name}")
 
-    found: list[tuple[Entry, str | None, Diameter]] = []
+
+def _setting(options: Options) -> str:
+    return repr((release(), options.weights))
+
+
+def _recall(name: str, members: list[Entry], options: Options, output: Output | None) -> Diameter | None:
+    """Return an earlier run's diameter while the volumes that it came from stay, so added files change no count."""
+    setting, sources, diameter = (output and output.recall(_topic(name))) or (None, {}, None)
+    now = {entry.require().name: _stamp(entry) for entry in members if entry.require().name in sources}
+    return diameter if setting == _setting(options) and now == sources and None not in now.values() else None
+
+
+def _estimate(
+    force: Workforce, members: list[Entry], options: Options, hurry: bool
+) -> tuple[Diameter | None, dict[str, str | None]]:
+    """Return a group's diameter, and the stamps of the volumes that it came from."""
+    found: list[tuple[str, str | None, Diameter]] = []
     for entry in _spread(members)[:_TRIES]:
         try:
             stamp, volume = _stamp(entry), force.admit(entry.require())
@@ -73,7 +87,7 @@ def _estimate_once(
             own = find_diameter(
                 force.runner, volume, options.weights, entry.spacing_um, progress=options.progress, hurry=hurry
             )
-            found.append((entry, stamp, own))
+            found.append((volume.name, stamp, own))
         except FatalError:
             raise
         except BigcountError:  # it is empty or damaged, which its own row will tell
@@ -81,18 +95,12 @@ def _estimate_once(
         if len(found) == _ESTIMATES:
             break
     if not found:
-        return None
-    sources, stamps, diameters = map(list, zip(*found, strict=True))
-    diameter: Diameter = np.quantile(diameters, 0.5, axis=0, method="lower").tolist()
-    names = [entry.require().name for entry in sources]
-    for title, own in zip(names, diameters, strict=True):
+        return None, {}
+    diameter: Diameter = np.quantile([own for _, _, own in found], 0.5, axis=0, method="lower").tolist()
+    for title, _, own in found:
         if not _alike(own, diameter):
             logger.warning("Nuclei in %s measure %s, unlike the others; if so, count it apart.", title, show(own))
-    if output:
-        output.note(
-            topic, {"setting": setting, "volumes": names, "stamps": sorted(map(str, stamps)), "diameter": diameter}
-        )
-    return diameter
+    return diameter, {title: stamp for title, stamp, _ in found}
 
 
 def _stamp(entry: Entry) -> str | None:

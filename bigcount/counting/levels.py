@@ -4,7 +4,7 @@ The survey lets some blobs through that are no nuclei: bumps of noise, the brigh
 margin. A model rejects those later. A threshold cannot, so the baselines need a stricter look.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -33,9 +33,7 @@ def measure_levels(runner: Runner, volume: Volume, diameter: Lengths, windows: l
         return None
     # A nucleus on the corner of a window looks like a ramp, and it may be the only one.
     places = [blobs.place_at(share) for share in _SECOND_LOOKS]
-    blobs = Blobs.join([blobs, blobs_in(examine_around(runner, volume, diameter, places))])
-    raised = blobs.heights - blobs.floors > blobs.contrasts / 2
-    blobs = Blobs(*(getattr(blobs, field.name)[raised] for field in fields(blobs)))
+    blobs = Blobs.join([blobs, blobs_in(examine_around(runner, volume, diameter, places))]).raised()
     if not blobs or blobs.typical(blobs.contrasts) <= _CLEAR * noise_in(windows):
         return None
     return Levels(float(np.quantile(blobs.floors, 0.01)), blobs.typical(blobs.floors), blobs.typical(blobs.heights))

@@ -34,7 +34,7 @@ def plan(shape: Shape, options: Options, diameter_voxels: Lengths | None, measur
         planned = plan_watershed(shape, diameter_voxels, measures)
     else:
         planned = plan_gan(shape, diameter_voxels, measures, options.weights)
-    return replace(planned, is_labelled=options.labels)
+    return replace(planned, is_labelled=options.labels, diameter_voxels=diameter_voxels)
 
 
 def trial_plan(shape: Shape, options: Options, diameter_voxels: Lengths | None) -> Plan:

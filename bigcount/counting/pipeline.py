@@ -101,6 +101,9 @@ def _count(steps: Steps, spacing_um: Lengths | None, estimate: PerAxis | None) -
     rows, reused = steps.find_rows(plan, tiling, saved, maps, lineage)
     table = Table(rows, volume.shape, spacing_um, voxels, volume.origin)
 
+    if plan.finder and not len(table):
+        logger.warning("%s has no nucleus of this size; if you see some, check --diameter.", volume.name)
+
     labelled = None
     if output and maps and lineage:
         maps.number(lineage.ids(table.names()), lineage.firsts)

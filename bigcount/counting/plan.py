@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -11,7 +11,7 @@ from bigcount.blockwise.run import Reader
 from bigcount.counting.components import BlockCores, Cores
 from bigcount.counting.intensity import Intensity
 from bigcount.counting.scale import Scale
-from bigcount.geometry import Box, Shape
+from bigcount.geometry import Box, Lengths, Shape
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Measures:
 
     threshold: float | None
     intensity: Intensity | None  #: None if nothing stands out from the noise
-    noise: float = 0.0  #: σ in the quietest background, averaged over one nucleus
+    noise: Sequence[Sequence[float]] = ((0.0,), (0.0,))  #: as ``readings.background_noise`` gives it
     ground: float = 0.0  #: the watershed's level around the nuclei
 
     @classmethod
@@ -60,3 +60,4 @@ class Plan:
     growth: Growth
     usual_block: Shape | None = None  #: in input voxels, for a method that has its own
     is_labelled: bool = False
+    diameter_voxels: Lengths | None = None

@@ -15,6 +15,7 @@ from bigcount.geometry import Lengths, Shape
 
 _BINS_ACROSS = 4.5  # a window is binned until a nucleus is about this wide
 _SIGNIFICANT = 10  # the least contrast of a blob, in σ of the noise averaged over one nucleus
+_NOISE_LEVELS, _UNKNOWN_BELOW = 8, 200  # the second in the same unit
 _NOISE_FLOOR = 80  # the least height of the scale, in the same unit
 
 
@@ -41,8 +42,8 @@ class Window:
 
 def examine(voxels: NDArray[Any], diameter: Lengths, start: Shape = (0, 0, 0)) -> Window | None:
     """Read the window that begins at ``start``, or return None if it is all one value."""
-    usable = is_usable(voxels) if voxels.dtype.kind == "f" else np.ones(voxels.shape, bool)
-    if not usable.any() or (values := voxels[usable]).min() == values.max():
+    usable = is_usable(voxels) if voxels.dtype.kind == "f" else np.broadcast_to(True, voxels.shape)
+    if not usable.any() or _is_constant(voxels if usable.all() else voxels[usable]):
         return None
     nonzero = voxels != 0
     with_zeros = _read(voxels, usable, diameter, start)
@@ -63,13 +64,21 @@ def noise_in(windows: list[Window]) -> float:
     return weighted_quantile([reading.noise for reading in readings], 0.75, [reading.voxels for reading in readings])
 
 
-def background_noise(windows: list[Window]) -> float:
-    """Return the same for the quietest background, or 0 if there is none. Among nuclei, detail passes for noise."""
-    readings = [reading for reading in _readings(windows) if reading.voxels]
-    if all(reading.blobs for reading in readings):
-        return 0.0
-    quiet = [reading for reading in readings if not reading.blobs]
-    return min(weighted_quantile([r.noise for r in some], 0.1, [r.voxels for r in some]) for some in (quiet, readings))
+def background_noise(windows: list[Window]) -> list[list[float]]:
+    """Return rising levels of background, and the least that the same σ is at each, to be interpolated.
+
+    Only windows without nuclei can tell, since detail passes for noise. Below the darkest of them nothing is known.
+    """
+    quiet = sorted((r.dark, r.noise) for r in _readings(windows) if r.voxels and not r.blobs.raised())
+    if not quiet:
+        return [[0.0], [0.0]]
+    groups = np.array_split(np.array(quiet), min(len(quiet), _NOISE_LEVELS))
+    levels = [group[:, 0].mean() for group in groups]
+    noises = np.minimum.accumulate([np.quantile(group[:, 1], 0.1) for group in groups][::-1])[::-1]
+    return [
+        [quiet[0][0] - _UNKNOWN_BELOW * float(noises[0]), quiet[0][0], *map(float, levels)],
+        [0.0, *noises[[0, *range(len(noises))]].tolist()],
+    ]
 
 
 def estimate_intensity(windows: list[Window]) -> Intensity | None:
@@ -95,6 +104,10 @@ def intensity_of(voxels: NDArray[Any], diameter: Lengths) -> Intensity | None:
     return estimate_intensity([window] if window else [])
 
 
+def _is_constant(values: NDArray[Any]) -> bool:
+    return bool(values.min() == values.max())
+
+
 def _readings(windows: list[Window]) -> list[Reading]:
     wide = sum(window.in_wide_areas for window in windows)
     zeros_are_missing = wide > 0.1 * sum(window.without_zeros.voxels for window in windows)
@@ -104,7 +117,7 @@ def _readings(windows: list[Window]) -> list[Reading]:
 def _read(voxels: NDArray[Any], usable: NDArray[np.bool_], diameter: Lengths, start: Shape) -> Reading:
     bins = [min(max(round(d / _BINS_ACROSS), 1), size) for d, size in zip(diameter, voxels.shape, strict=True)]
     across = np.divide(diameter, bins)
-    counts, sums = _bin(usable, bins), _bin(np.where(usable, voxels, 0), bins)
+    counts, sums = _bin(usable, bins), _bin(voxels if usable.all() else np.where(usable, voxels, 0), bins)
     present = counts > math.prod(bins) / 2
     if not present.any():
         return Reading(0, 0, 0, NO_BLOBS)

@@ -73,11 +73,24 @@ def _examine(diameter: Lengths, voxels: NDArray[Any], window: Box) -> Window | N
     return examine(voxels, diameter, window.start)
 
 
+def survey_bytes(shape: Shape, diameter: Lengths, itemsize: int) -> int:
+    """Return the most that a task holds: the largest window, a masked copy, and the masks."""
+    sides, grid = _windows(shape, diameter)
+    return (2 * itemsize + 3) * math.prod(np.maximum(shape - (grid - 1) * sides, np.minimum(sides, shape)).tolist())
+
+
+def _windows(shape: Shape, diameter: Lengths) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return a window's sides, and their number along each axis. The last ones reach to the far faces."""
+    # Sides are powers of two, so that a window mostly lies within one chunk; or for large nuclei, whole chunks.
+    sides = np.array(
+        [64 * math.ceil(d / 16) if d > 64 else 2 ** math.ceil(math.log2(max(4 * d, 32))) for d in diameter]
+    )
+    return sides, np.maximum(np.rint(np.divide(shape, sides)), 1).astype(int)
+
+
 def _rounds(shape: Shape, diameter: Lengths) -> Iterator[list[Box]]:
     """Yield ever more windows, until they cover the volume."""
-    # Sides are powers of two, so that a window mostly lies within one chunk.
-    sides = np.array([2 ** math.ceil(math.log2(max(4 * across, 32))) for across in diameter])
-    grid = np.maximum(np.rint(np.divide(shape, sides)), 1).astype(int)
+    sides, grid = _windows(shape, diameter)
     # A stride that shares no factor with the number of windows visits each once. One that is an irrational
     # share of every axis spreads any run of them evenly.
     total = int(grid.prod())

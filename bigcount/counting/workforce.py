@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import logging
 import math
 from dataclasses import dataclass
 from importlib.metadata import version
 
+import numpy as np
 import torch
 
 import bigcount
@@ -16,6 +18,7 @@ from bigcount.blockwise.run import Runner, Worker
 from bigcount.blockwise.tiling import Tiling, plan_tiling
 from bigcount.converting.staging import staging_bytes
 from bigcount.counting.plan import Plan
+from bigcount.counting.survey import USUAL_DIAMETER, survey_bytes
 from bigcount.errors import BigcountError, FatalError
 from bigcount.geometry import Shape, as_shape, show, show_bytes
 from bigcount.io.volume import Volume
@@ -24,6 +27,7 @@ _IDLE_BYTES = 600 * 2**20  # a process with the libraries loaded
 _LABELLING_BYTES = 600 * 2**20  # for a shard of labels
 _CHUNKS_AT_ONCE = 10  # that zarr decodes for one read
 _MOST_BLOCKS = 10**7
+logger = logging.getLogger("bigcount")
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,13 @@ class Workforce:
         shape, step = plan.scale.model_shape, plan.scale.step
         if asked or not earlier or not fits(tiling := Tiling(shape, plan.tile, earlier)):
             tiling = plan_tiling(shape, plan.tile, step, asked or plan.usual_block, self.runner.slots, fits)
+            while not (asked or fits(tiling) or tiling.block == tiling.tile):
+                tiling = plan_tiling(shape, plan.tile, step, as_shape(np.array(input_block(plan, tiling)) // 2), 1)
+        if earlier and tiling.block != earlier:
+            logger.warning(
+                "The earlier run's blocks are not reused, since %s.",
+                "--block differs" if asked else "they need more memory",
+            )
         if not fits(tiling):
             remedy = "pass a smaller --block" if tiling.block != tiling.tile else "give it more memory"
             raise BigcountError(
@@ -85,9 +96,10 @@ class Workforce:
         decoding = _decoding_bytes(volume, plan.finder.source(block).shape)
         at_once = min(self.threads, tiling.block_count)
         task = plan.finder.memory(block, volume.dtype.itemsize)
+        window = survey_bytes(volume.shape, plan.diameter_voxels or USUAL_DIAMETER, volume.dtype.itemsize)
         if plan.is_labelled:
             task = max(task + 4 * block.size, min(_LABELLING_BYTES, 100 * math.prod(tiling.shape)))
-        return _IDLE_BYTES + at_once * (task + decoding)
+        return _IDLE_BYTES + at_once * (max(task, window) + decoding)
 
 
 def input_block(plan: Plan, tiling: Tiling) -> Shape:

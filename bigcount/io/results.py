@@ -75,12 +75,14 @@ class Output:
         return value
 
     def recall(self, topic: str) -> Any:
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            return json.loads((self.work / f"{topic}.json").read_bytes())
-        return None
+        """Return what was noted, or None if that is missing or damaged."""
+        path = self.work / f"{topic}.note"
+        digest, _, text = path.read_bytes().partition(b" ") if path.is_file() else (b"", b"", b"")
+        return json.loads(text) if digest == hashlib.sha256(text).hexdigest().encode() else None
 
     def note(self, topic: str, value: Any) -> None:
-        (self.work / f"{topic}.json").write_text(json.dumps(value))  # half of it would be no JSON
+        text = json.dumps(value)
+        (self.work / f"{topic}.note").write_text(f"{hashlib.sha256(text.encode()).hexdigest()} {text}")
 
     def _draft(self, name: str, write: Callable[[Path], object]) -> Path:
         write(draft := self.work / f"{name}.partial")
@@ -128,11 +130,12 @@ def _own_results(out: Path) -> dict[str, str]:
     """Return the digest of each result in a folder, and refuse one that is not bigcount's."""
     ledger = out / WORK / _LEDGER
     ours = ledger.read_text(errors="replace").split() if ledger.is_file() else []
-    found = {name: _digest(out / name) for name in _RESULTS if (out / name).exists()}
+    found = {name: _digest(out / name) for name in _RESULTS if os.path.lexists(out / name)}
     for name, digest in found.items():
         if digest not in ours:
             raise BigcountError(
-                f"{out / name} was edited or was not written by bigcount; move it, or choose another folder with -o."
+                f"{out / name} was edited or was not written by bigcount, going by the record in {out / WORK}; "
+                "move it, or choose another folder with -o."
             )
     return found
 
@@ -143,6 +146,8 @@ def _remove(*paths: Path) -> None:
 
 
 def _digest(path: Path) -> str:
+    if not path.exists():
+        return "a link to nothing"
     if path.is_dir():
         files = sorted(file for file in path.rglob("[!.]*") if file.is_file())
         listing = [(file.relative_to(path).as_posix(), _digest(file)) for file in files]

@@ -92,6 +92,8 @@ def _describe(plan: dict[str, Any]) -> str:
         f"Time      {format_time(plan['seconds'])} with {plan['tasks_at_once']} tasks at a time on {plan['device']}, "
         f"of which {format_time(plan['reading_seconds'])} is reading",
     ]
+    if free and plan["output_bytes"] > free:
+        lines.append("That much output would not fit; choose a larger disk with -o, or pass --table parquet.")
     if plan["scratch_bytes"]:
         lines.append(f"A decoded copy of {show_bytes(plan['scratch_bytes'])} lies in the output folder meanwhile.")
     if plan["sufficient_level"] is not None:

@@ -15,7 +15,7 @@ def read_all(path):
 
 
 @given(payloads=st.lists(st.binary(max_size=40), min_size=1, max_size=6), data=st.data(), cut=st.booleans())
-def test_damage_at_any_byte_loses_only_what_follows_and_saving_goes_on(tmp_path_factory, payloads, data, cut):
+def test_damage_at_any_byte_gives_no_wrong_block_and_saving_goes_on(tmp_path_factory, payloads, data, cut):
     path = tmp_path_factory.mktemp("journal") / "blocks"
     with contextlib.closing(Journal(path)) as journal:
         for block, payload in enumerate(payloads):
@@ -27,7 +27,12 @@ def test_damage_at_any_byte_loses_only_what_follows_and_saving_goes_on(tmp_path_
     with contextlib.closing(Journal(path)) as journal:
         journal.save(99, STAMP, b"later")
     ends = [sum(RECORD + len(payload) for payload in payloads[: block + 1]) for block in range(len(payloads))]
-    assert read_all(path) == {block: payloads[block] for block, end in enumerate(ends) if end <= at} | {99: b"later"}
+    hit = next(block for block, end in enumerate(ends) if at < end)
+    found, in_length = read_all(path), 4 <= at - [0, *ends][hit] < 12
+    assert found.pop(99) == b"later"
+    assert found.items() <= dict(enumerate(payloads)).items()
+    assert set(range(hit if cut or in_length else len(payloads))) - {hit} <= set(found)
+    assert hit not in found
 
 
 def test_the_last_save_of_a_block_wins(tmp_path):

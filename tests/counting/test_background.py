@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from phantoms import assert_found, balls, scattered
+from scipy import ndimage
 
 from bigcount.backend import get_backend
 from bigcount.counting import background
@@ -43,7 +44,7 @@ def test_the_faintest_nuclei_that_the_generator_finds_are_kept(device, no_rule, 
         found = [finder.find(get_backend(device), block, lambda box, i=image: i[box.slices]) for image in images]
         return [cores.sums.tolist() for cores in finder.accept(each.cores for each in found)]
 
-    measures = Measures(0.55, Intensity(20_000, 30_000), noise and background_noise([examine(draw(0), diameter)]))
+    measures = Measures(0.55, Intensity(20_000, 30_000), background_noise([examine(draw(0), diameter)] * bool(noise)))
     images = [draw(max(noise, 0.012) * factor) for factor in (0.3, 0.6, 0.9, 1.4, 2.5)]
     with_rule = sweep()
     no_rule()
@@ -68,6 +69,22 @@ def test_the_generator_runs_only_near_nuclei(count, monkeypatch, no_rule, diamet
     no_rule()
     assert tables[0].equals(tables[1])
     assert tables[0].equals(count(image, diameter=diameter).nuclei)
+
+
+def test_noise_is_judged_at_each_level_of_the_background(count, monkeypatch, no_rule):
+    """A dark specimen with dim nuclei lies in a bright medium, which is shaded."""
+    shape, medium = (64, 192, 256), np.linspace(2000, 4000, 256)
+    specimen = ndimage.gaussian_filter(np.pad(np.ones((84, 84)), ((0, 108), (0, 172))), 4, mode="nearest")
+    bright, dim = scattered((64, 64, 32)), np.add(scattered((64, 64, 32), pitch=20), (0, 0, 34))
+    light = medium + (10 - medium) * specimen + balls(shape, bright, background=0, brightness=300, noise=0)
+    light += balls(shape, dim, background=0, brightness=1500, noise=0) / 100
+    image = np.random.default_rng(0).poisson(light).astype(np.uint16)
+    tiles, forward = [], FoldedGenerator.forward
+    monkeypatch.setattr(FoldedGenerator, "forward", lambda self, tile: tiles.append(1) or forward(self, tile))
+    with_rule, run = count(image, diameter=10), len(tiles)
+    no_rule()
+    assert with_rule.count == count(image, diameter=10).count == 41
+    assert run <= (len(tiles) - run) / 2
 
 
 def test_the_rule_changes_no_row_in_real_tissue(count, data, no_rule):

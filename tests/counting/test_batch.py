@@ -114,7 +114,7 @@ def test_volumes_that_belong_together_share_one_estimate_which_added_files_do_no
 
     def estimate(_runner, volume, _model, spacing_um, **_):
         asked.append(volume.path.stem)
-        if not (width := widths[volume.path.stem]):
+        if not (width := widths[volume.path.stem.rstrip("012345")]):
             raise bigcount.BigcountError("too empty")
         return [width * step for step in spacing_um]
 
@@ -128,11 +128,15 @@ def test_volumes_that_belong_together_share_one_estimate_which_added_files_do_no
 
     asked.clear()
     save(tmp_path / "in/late.tif", diameter=8)
-    assert count_all(tmp_path / "in", out=tmp_path / "out").counts.set_index("folder").diameter_x["late"] == 5
+    for copy in range(6):  # which makes theirs the largest group
+        shutil.copy(tmp_path / "in/zoomed.tif", tmp_path / f"in/zoomed{copy}.tif")
+    table = count_all(tmp_path / "in", out=tmp_path / "out").counts.set_index("folder")
+    assert set(table.diameter_x.drop("other")) == {5}
     assert not asked
     widths["a"] = widths["b"] = widths["c"] = widths["late"] = 9
     save(tmp_path / "in/a.tif", diameter=9)
-    assert count_all(tmp_path / "in", out=tmp_path / "out").counts.diameter_x[0] == 4.5
+    assert count_all(tmp_path / "in", out=tmp_path / "out").counts.diameter_x[0] == 5  # now the others' estimate
+    assert "a" in asked or "b" in asked
 
 
 def test_a_batch_with_no_option_finds_its_diameter_and_a_rerun_reads_nothing(count_all, tmp_path, monkeypatch):
@@ -156,6 +160,13 @@ def test_a_volume_that_fails_when_it_is_read_or_whose_result_was_edited_gets_its
     assert [row["count"] for row in batch.rows] == [None, None, 24]
     assert "c/0/0/1" in batch.rows[0]["error"]
     assert (tmp_path / "out/b/nuclei.csv").read_text() == "mine"
+
+
+def test_results_can_lie_beside_the_inputs(count_all, tmp_path):
+    for name in ("a", "b"):
+        zarr.create_array(tmp_path / name, data=balls(SHAPE, CENTRES))
+    for _ in range(2):
+        assert count_all(tmp_path, out=tmp_path, diameter=10).counts["count"].tolist() == [24, 24]
 
 
 def test_arrays_can_be_counted_together_without_a_folder(count_all):

@@ -159,7 +159,10 @@ def test_default_blocks_shrink_to_fit_and_a_plan_that_cannot_is_refused_with_bot
         plan = bigcount.forecast(tmp_path, diameter=9, client=client, device="cpu")
         assert plan["worker_bytes"] <= plan["worker_bytes_available"] == 900 * 2**20
         assert plan["blocks"] > 8**3
+        assert bigcount.forecast(tmp_path, method="objects", client=client, device="cpu")["block"] == [64, 128, 128]
         monkeypatch.delattr(StoredVoxels, "__getitem__")
+        with pytest.raises(bigcount.BigcountError, match="more memory"):  # for the survey's windows
+            bigcount.count(tmp_path, diameter=140, client=client, device="cpu")
         for call in (bigcount.forecast, bigcount.count):
             with pytest.raises(bigcount.BigcountError, match=r"needs \d\.\d+ GiB .* has 900.00 MiB; .*smaller --block"):
                 call(tmp_path, method="objects", threshold=1, block=256, client=client, device="cpu")

@@ -54,7 +54,7 @@ def test_a_run_that_died_in_the_middle_of_writing_goes_on(run, store, tmp_path):
     table = (tmp_path / "out/nuclei.csv").read_bytes()
     for name in ("nuclei.csv", "summary.json"):
         (tmp_path / "out" / name).rename(tmp_path / f"out/.bigcount/{name}.partial")
-    for path in [*tmp_path.glob("out/.bigcount/*.json"), *tmp_path.glob("out/.bigcount/*.blocks")]:
+    for path in [*tmp_path.glob("out/.bigcount/*.note"), *tmp_path.glob("out/.bigcount/*.blocks")]:
         os.truncate(path, path.stat().st_size - 10)
     assert run(store) == BLOCKS - 1
     assert (tmp_path / "out/nuclei.csv").read_bytes() == table
@@ -113,9 +113,21 @@ def test_any_kind_of_input_resumes_only_while_its_voxels_are_the_same(run, store
     assert [run(source(image)) for image in (IMAGE, IMAGE, IMAGE[::-1])] == [0, BLOCKS, 0]
 
 
-def test_a_copy_of_the_input_resumes(run, store, tmp_path):
+def test_a_copy_of_the_input_resumes_and_is_read_only_once(count, run, store, tmp_path, monkeypatch):
     run(store)
-    assert run(shutil.copytree(store, tmp_path / "scratch.zarr", copy_function=shutil.copy)) == BLOCKS
+    assert run(copy := shutil.copytree(store, tmp_path / "scratch.zarr", copy_function=shutil.copy)) == BLOCKS
+    monkeypatch.delattr(StoredVoxels, "__getitem__")
+    assert count(copy, diameter=10, out=tmp_path / "out").summary["blocks_reused"] == BLOCKS
+
+
+def test_altered_and_renamed_work_files_are_not_trusted(run, store, tmp_path):
+    run(store)
+    note, (journal,) = tmp_path / "out/.bigcount/measures.note", tmp_path.glob("out/.bigcount/*.blocks")
+    assert '"threshold": 0.55' in note.read_text()
+    note.write_text(note.read_text().replace('"threshold": 0.55', '"threshold": 0.95'))
+    shutil.copy(journal, journal.with_stem(f"{journal.stem} (1)"))
+    journal.rename(journal.with_stem(f"{journal.stem}0"))
+    assert run(store, block=None) == 0
 
 
 def test_an_input_that_changes_during_the_run_gives_no_total(count, run, store, tmp_path, monkeypatch):
@@ -132,7 +144,7 @@ def test_an_input_that_changes_during_the_run_gives_no_total(count, run, store, 
 
 
 def test_a_corrupt_chunk_is_named_and_once_it_is_mended_the_other_blocks_are_reused(count, run, store, tmp_path):
-    options, chunk = {"method": "objects", "threshold": 600, "block": 32}, store / "c/0/3/4"
+    options, chunk = {"method": "objects", "threshold": 600, "block": 32, "diameter": 10}, store / "c/0/3/4"
     content = chunk.read_bytes()
     chunk.write_bytes(content[:100])
     with pytest.raises(bigcount.BigcountError, match="c/0/3/4"):
