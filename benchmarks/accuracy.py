@@ -120,14 +120,36 @@ def synthetic(bench: Bench) -> Rows:
         yield [f"{nuclei} nuclei, painted after {look}", *map(_cell, bench.methods(bench.painted(nuclei)))]
 
 
+def whole(bench: Bench) -> Rows:
+    """Whole nuclei on the labelled real volumes of grades A and B"""
+    rules, methods = ("mutual", "overlap"), ("gan", "watershed")
+    yield ["Object F1", "True nuclei", *(f"{method}, {rule}" for method in methods for rule in rules)]
+    pairs = defaultdict(lambda: defaultdict(list))
+    for volume in real_volumes().values():
+        if volume.grade in "AB" and (truth := volume.folder / "labels.tif").exists():
+            for method in methods:
+                model = bench.model if method == "gan" else None
+                found = bench.count(
+                    volume.image, spacing=1, diameter=volume.diameter, method=method, model=model, labels=True
+                )
+                for source in (volume.source, "All pooled"):
+                    pairs[source][method] += [found.labels, truth]
+    pairs["All pooled"] = pairs.pop("All pooled")
+    for source, by_method in pairs.items():
+        scores = [bigcount.evaluate(*by_method[m], rule=rule, spacing=1).overall for m in methods for rule in rules]
+        yield [source, scores[0].true, *(f"{score.f1:.3f}" for score in scores)]
+
+
 def faces(bench: Bench) -> Rows:
     """Simulated tissue that goes on beyond the faces"""
-    yield ["Size in nuclei", "Centred inside", "Found of those", "Counted"]
+    yield ["Size in nuclei", "Centred inside", "Found of those", "Counted", "Unbiased density"]
     for shape in ((36, 144, 144), (72, 144, 144), (192, 192, 192)):
         scene = simulate(np.random.default_rng(5), shape, cases.DIAMETER)
         result = bench.count(scene.as_uint16(), diameter=cases.DIAMETER, model=bench.model)
         score = bigcount.evaluate(result, scene.centres).overall
-        yield [show(np.divide(shape, cases.DIAMETER)), score.true, f"{score.recall:.1%}", f"{score.count_error:+.1%}"]
+        bias = result.summary["unbiased"]["density_per_megavoxel"] / (score.true / np.prod(shape) * 1e6) - 1
+        errors = [f"{error:+.1%}" for error in (score.count_error, bias)]
+        yield [show(np.divide(shape, cases.DIAMETER)), score.true, f"{score.recall:.1%}", *errors]
 
 
 def hard(bench: Bench) -> Rows:
@@ -170,7 +192,9 @@ def adapt(bench: Bench) -> Rows:
         yield [title, *map(_cell, results), *(f"{r.overall.extra} + {r.overall.missed}" for r in results)]
 
 
-TABLES = {table.__name__: table for table in (given, estimated, synthetic, hard, faces, recipes, spcyclegan, adapt)}
+TABLES = {
+    table.__name__: table for table in (given, estimated, whole, synthetic, hard, faces, recipes, spcyclegan, adapt)
+}
 
 
 def main() -> None:

@@ -16,8 +16,13 @@ from bigcount.evaluation.scores import Score
 class RealVolume:
     folder: Path
     source: str
-    complete: bool  #: whether all its nuclei are marked; otherwise only recall means anything
+    grade: str
     diameter: list[float]  #: in voxels
+
+    @property
+    def complete(self) -> bool:
+        """Whether all its nuclei are marked; otherwise only recall means anything."""
+        return self.grade != "C"
 
     @property
     def image(self) -> Path:
@@ -36,7 +41,7 @@ def real_volumes() -> dict[str, RealVolume]:
     folder = _data() / "nuclei"
     return {
         row.name: RealVolume(
-            folder / row.name, row.source, row.grade != "C", _scorer()["triple"](row.diameter_vox_zyx).tolist()
+            folder / row.name, row.source, row.grade, _scorer()["triple"](row.diameter_vox_zyx).tolist()
         )
         for row in pd.read_csv(folder / "index.csv").itertuples()
     }

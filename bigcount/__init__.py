@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from bigcount.evaluation.pipeline import evaluate
     from bigcount.evaluation.scores import Evaluation
     from bigcount.io.describe import describe
+    from bigcount.io.exports import export
     from bigcount.training.adapt import adapt
     from bigcount.training.counter import train_counter
     from bigcount.training.spcyclegan import train_spcyclegan
@@ -29,6 +30,7 @@ __all__ = [
     "count_all",
     "describe",
     "evaluate",
+    "export",
     "forecast",
     "synthesise",
     "train_counter",
@@ -47,6 +49,7 @@ _HOMES = {
     "count_all": "counting.api",
     "describe": "io.describe",
     "evaluate": "evaluation.pipeline",
+    "export": "io.exports",
     "forecast": "counting.api",
     "synthesise": "training.synth",
     "train_counter": "training.counter",

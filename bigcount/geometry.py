@@ -102,3 +102,15 @@ class Box:
         for start in itertools.product(*starts):
             stop = (a + c for a, c in zip(start, cell, strict=True))
             yield Box(as_shape(start), as_shape(stop)).intersect(self)
+
+
+def densities(count: int, voxels: int, spacing_um: Lengths | None) -> dict[str, float | None]:
+    """Describe a count in some voxels, as every table and summary does."""
+    volume_mm3 = voxels * math.prod(spacing_um) / 1e9 if spacing_um else None
+    return {
+        "count": count,
+        "voxels": voxels,
+        "volume_mm3": volume_mm3,
+        "density_per_mm3": count / volume_mm3 if volume_mm3 else None,
+        "density_per_megavoxel": count / voxels * 1e6 if voxels else None,
+    }

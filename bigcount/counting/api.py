@@ -41,6 +41,8 @@ def count(
     out: Folder | None = None,
     table: str = "csv",
     labels: bool = False,
+    regions: Any = None,
+    region_names: Any = None,
     method: str = "gan",
     model: Folder | None = None,
     threshold: float | None = None,
@@ -80,6 +82,8 @@ def count(
         ``"csv"`` or ``"parquet"``.
     labels
         Whether to grow whole nuclei, measure them, and give their label volume.
+    regions, region_names
+        A label volume at any resolution to count within, as a path or an array; and a table or a mapping of names.
     method
         ``"gan"``, or one of the classical baselines: ``"watershed"`` or ``"objects"``.
     model
@@ -158,7 +162,8 @@ class Job:
         entries = list_entries(sources, selection, options)
         folder = None if out is None else Path(out)
         if folder:
-            check_output(folder, *{entry.volume.path for entry in entries if entry.volume})
+            inputs = {entry.volume.path for entry in entries if entry.volume}
+            check_output(folder, *inputs, options.atlas.labels.path if options.atlas else None)
         return cls(entries, options, cluster, folder)
 
     def count_one(self) -> Result:

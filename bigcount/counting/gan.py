@@ -16,7 +16,8 @@ from bigcount.counting.scale import Scale, read_resampled, resampling_bytes
 from bigcount.geometry import Box, Lengths, Shape
 from bigcount.networks.weights import Model
 
-_SURFACE, _REACH = 20, 0.6  # the level of 255 at which labels end, and their most diameters from a core
+_SURFACE = 11  # of 255: labels that end at this level have the volume of simulated nuclei
+_REACH = 0.6  # diameters from a core
 _SHRINKS = 3  # input voxels in a model voxel, from which resampling costs little beside reading
 
 

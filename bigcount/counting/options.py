@@ -6,6 +6,7 @@ import numbers
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from bigcount.geometry import Lengths, PerAxis, Shape, as_lengths, as_shape, per
 from bigcount.io.results import TABLES
 from bigcount.io.volume import Volume
 from bigcount.networks.weights import SHIPPED, Model, load_model
+from bigcount.regions.pipeline import Regions, open_regions
 
 _SMALLEST_NUCLEUS = (1, 2, 2)  # voxels
 _LARGEST_NUCLEUS = 256
@@ -32,6 +34,8 @@ class Options:
     threshold: float | None = None
     block: PerAxis | None = None
     labels: bool = False
+    regions: Any = None
+    region_names: Any = None
     table: str = "csv"
     progress: bool = False
 
@@ -51,6 +55,7 @@ class Options:
                 per_axis(f"--{name}", getattr(self, name))
         if self.uses_model:
             _ = self.weights  # so that a damaged file is refused now
+        _ = self.atlas
 
     @property
     def estimates_diameter(self) -> bool:
@@ -64,6 +69,12 @@ class Options:
     @functools.cached_property
     def weights(self) -> Model:
         return load_model(SHIPPED if self.model is None else Path(self.model))
+
+    @functools.cached_property
+    def atlas(self) -> Regions | None:
+        if self.regions is None and self.region_names is None:
+            return None
+        return open_regions(self.regions, self.region_names)
 
     @property
     def model_summary(self) -> dict[str, str | None] | None:
@@ -81,6 +92,8 @@ class Options:
         spacing_um = choose_spacing(volume, self.spacing)
         if self.diameter is not None:
             check_diameter(volume, spacing_um, self.diameter)
+        if self.atlas:
+            self.atlas.check(volume, spacing_um)
         return spacing_um
 
 

@@ -28,8 +28,8 @@ from bigcount.counting.table import Table
 from bigcount.counting.workforce import Workforce, input_block
 from bigcount.errors import BigcountError, FatalError
 from bigcount.geometry import Lengths, PerAxis, show
-from bigcount.io.results import LABELS, SUMMARY, TABLES, claim, summary_text
-from bigcount.io.tables import WRITERS
+from bigcount.io.results import LABELS, REGIONS, SUMMARY, TABLES, claim, summary_text
+from bigcount.io.tables import WRITERS, write_sheet
 from bigcount.io.volume import Volume
 
 if TYPE_CHECKING:
@@ -44,7 +44,8 @@ class Result:
     count: int
     summary: dict[str, Any] = field(repr=False)  #: the content of ``summary.json``
     _table: Table = field(repr=False)
-    _labels: "zarr.Array[Any] | None" = field(repr=False)
+    _regions: list[dict[str, Any]] | None = field(repr=False)
+    _labels: "zarr.Array[Any] | None" = field(repr=False, default=None)
 
     @functools.cached_property
     def nuclei(self) -> "pd.DataFrame":
@@ -52,6 +53,13 @@ class Result:
         import pandas as pd
 
         return pd.concat(map(pd.DataFrame, self._table.parts()), ignore_index=True)
+
+    @property
+    def regions(self) -> "pd.DataFrame | None":
+        """The content of ``regions.csv``, or None if no regions were given."""
+        import pandas as pd
+
+        return None if self._regions is None else pd.DataFrame(self._regions)
 
     @property
     def labels(self) -> "da.Array | None":
@@ -110,6 +118,10 @@ def _count(steps: Steps, spacing_um: Lengths | None, estimate: PerAxis | None) -
         grower = Grower(maps, plan.scale, plan.growth) if len(table) else None
         labelled = Labelling(force, volume, lambda: steps.readable, table, grower, output, options.progress).run(work)
         table = replace(table, extras=(labelled.columns,))
+    placed = None
+    if options.atlas:
+        placed = options.atlas.place(force.runner, volume, spacing_um, table.parts(), progress=options.progress)
+        table = replace(table, extras=(*table.extras, lambda rows: {"region": placed.column[rows]}))
     if volume.stamp() != steps.stamp:
         raise BigcountError(f"{volume.name} changed while it was counted; once it is complete, count it again.")
 
@@ -124,24 +136,28 @@ def _count(steps: Steps, spacing_um: Lengths | None, estimate: PerAxis | None) -
         "intensity": measures.intensity and asdict(measures.intensity),
         "table": TABLES[options.table],
         "labels": options.labels,
+        "regions": placed and placed.summary,
         "device": force.device,
         "blocks": tiling.block_count,
         "blocks_reused": reused,
         "block": list(input_block(plan, tiling)),
         "versions": force.versions,
     }
+    result = Result(len(table), summary, table, placed.rows if placed else None)
     if not (output and saved):
-        return Result(len(table), summary, table, None)
+        return result
 
     files: dict[str, Callable[[Path], object] | Path] = {
         TABLES[options.table]: lambda path: WRITERS[options.table](path, table.parts()),
         SUMMARY: lambda path: path.write_text(summary_text(summary)),
     }
+    if placed:
+        files[REGIONS] = lambda path: write_sheet(path, placed.rows)
     output.write(files | {LABELS: labelled.store} if labelled else files)
     saved.drop_others(tiling.block)
     labelled.commit() if labelled else drop_label_work(output)
     labels = zarr.open_array(output.path.absolute() / LABELS / "0", mode="r") if labelled else None
-    return Result(len(table), summary, table, labels)
+    return replace(result, _labels=labels)
 
 
 def _open_maps(saved: Saved, tiling: Tiling) -> Maps:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from bigcount.counting.table import Table
-from bigcount.geometry import Box, Lengths, as_shape
+from bigcount.geometry import Box, as_shape, densities
 from bigcount.io.results import FORMAT_VERSION
 from bigcount.io.volume import Volume
 
@@ -13,7 +13,7 @@ def describe_count(table: Table, volume: Volume) -> dict[str, Any]:
     spacing_um = table.spacing_um
     return {
         "format_version": FORMAT_VERSION,
-        **_density(len(table), math.prod(volume.shape), spacing_um),
+        **densities(len(table), math.prod(volume.shape), spacing_um),
         "unbiased": _unbiased(table),
         "input": volume.source,
         "input_path": volume.path and str(volume.path),
@@ -36,15 +36,4 @@ def _unbiased(table: Table) -> dict[str, Any] | None:
         return None
     spans = [(math.ceil(d), size - math.ceil(d)) for d, size in zip(table.diameter_voxels, table.shape, strict=True)]
     inner = Box(*map(as_shape, zip(*spans, strict=True)))
-    return _density(table.count_in(inner), inner.size, table.spacing_um) if inner.size else None
-
-
-def _density(count: int, voxels: int, spacing_um: Lengths | None) -> dict[str, Any]:
-    volume_mm3 = voxels * math.prod(spacing_um) / 1e9 if spacing_um else None
-    return {
-        "count": count,
-        "volume_mm3": volume_mm3,
-        "density_per_mm3": count / volume_mm3 if volume_mm3 else None,
-        "voxels": voxels,
-        "density_per_megavoxel": count / voxels * 1e6,
-    }
+    return densities(table.count_in(inner), inner.size, table.spacing_um) if inner.size else None

@@ -12,6 +12,7 @@ from bigcount.evaluation.matching import Coordinates
 from bigcount.evaluation.rules import reach_of, score_centres, score_overlaps
 from bigcount.evaluation.scores import Evaluation, Pair, Score
 from bigcount.geometry import Lengths, PerAxis, Shape, as_lengths, per_axis, show
+from bigcount.io.results import LABELS
 
 logger = logging.getLogger("bigcount")
 
@@ -32,7 +33,8 @@ def evaluate(
         an (n, 3) array of points, a (z, y, x) array of labels, or the path of results, points or labels.
     rule
         ``"centre"`` matches a detection that lies in the true label or within half a diameter of its centre.
-        ``"overlap"`` matches one that covers half of the true label.
+        ``"overlap"`` matches one that covers half of the true label, and ``"mutual"`` a label that shares more
+        than half of both.
     diameter
         The width of a typical nucleus, one number or (z, y, x): in µm where the spacing is known, and in voxels
         where it is not. By default it is the one that the count used, or else is measured from the labels, as it
@@ -54,8 +56,8 @@ def evaluate(
     """
     if not sources or len(sources) % 2:
         raise BigcountError(f"Sources come in pairs, and there are {len(sources)}; give FOUND TRUTH for each volume.")
-    if rule not in ("centre", "overlap"):
-        raise BigcountError(f"--rule must be centre or overlap, not {rule!r}.")
+    if rule not in ("centre", "overlap", "mutual"):
+        raise BigcountError(f"--rule must be centre, overlap or mutual, not {rule!r}.")
     lengths = None if diameter is None else per_axis("--diameter", diameter)
     spacing_um = None if spacing is None else per_axis("--spacing", spacing)
     pairs = []
@@ -72,18 +74,20 @@ def _compare(found: Nuclei, truth: Nuclei, rule: str, diameter: Lengths | None, 
             f"{found.name} is of {show(found.shape)} voxels and {truth.name} of {show(truth.shape)}; "
             "count the very volume that was marked."
         )
-    if rule == "overlap" and not truth.labels:
+    if rule == "mutual" and not found.labels:
+        raise BigcountError(f"--rule mutual compares labels; count with --labels, and give its {LABELS} as FOUND.")
+    if rule != "centre" and not truth.labels:
         raise BigcountError(f"{truth.name} has only points, which nothing overlaps; give labels, or use --rule centre.")
     ours, theirs = found.points.voxels(spacing_um), truth.points.voxels(spacing_um)
-    needs_diameter = len(ours) and len(theirs) and not (rule == "overlap" and found.labels)
+    needs_diameter = len(ours) and len(theirs) and not (rule != "centre" and found.labels)
     voxels = _choose_diameter(found, truth, rule, diameter, spacing_um) if needs_diameter else None
     width = np.array(voxels or (1.0, 1.0, 1.0))
     for nuclei, points, shape in ((found, ours, truth.shape), (truth, theirs, found.shape)):
         if shape and not nuclei.shape:
             _require_inside(nuclei.name, points, shape, reach_of(width))
 
-    if rule == "overlap" and truth.labels:
-        score = score_overlaps(found.labels or ours, truth.labels, width)
+    if rule != "centre" and truth.labels:
+        score = score_overlaps(found.labels or ours, truth.labels, width, mutual=rule == "mutual")
     else:
         score = score_centres(ours, theirs, truth.labels, width)
     _remark(found, truth, score, width, spacing_um)

@@ -1,4 +1,4 @@
-"""The two rules for what is a match, and which objects count at all."""
+"""The rules for what is a match, and which objects count at all."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,14 +29,21 @@ def score_centres(found: Coordinates, true: Coordinates, labels: Labels | None, 
     return _score(hits, len(found) - excused, required, len(found))
 
 
-def score_overlaps(found: Coordinates | Labels, truth: Labels, diameter: Coordinates) -> Score:
-    """Match what covers half of a true label, after dropping small objects: section 3 of Han et al."""
+def score_overlaps(found: Coordinates | Labels, truth: Labels, diameter: Coordinates, *, mutual: bool = False) -> Score:
+    """Match what covers half of a true label, after dropping small objects: section 3 of Han et al.
+
+    A ``mutual`` match shares more than half of both labels.
+    """
     least = _SPECK * truth.sizes.mean() if len(truth.sizes) else 0
     if isinstance(found, Labels):
         shared, kept = label_overlaps(found, truth), found.sizes >= least
     else:
         shared, kept = ball_overlaps(found, diameter, truth), np.ones(len(found), bool)
     covers = shared.data >= _HALF * truth.sizes[shared.indices]
+    if mutual and isinstance(found, Labels):
+        covers = shared.data > _HALF * np.maximum(
+            truth.sizes[shared.indices], found.sizes.repeat(np.diff(shared.indptr))
+        )
     allowed = sparse.csr_array((covers, shared.indices, shared.indptr), shared.shape)
     allowed.eliminate_zeros()
     required = truth.sizes >= least

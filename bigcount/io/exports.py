@@ -1,7 +1,6 @@
 """Write the nuclei of a finished count as points for napari, Fiji's Cell Counter or BrainGlobe."""
 
 import contextlib
-import hashlib
 import logging
 import os
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from bigcount.errors import BigcountError
 from bigcount.io.atomic import replacing, require_outside, require_writable
 from bigcount.io.counted import Counted
 from bigcount.io.points import BRAINGLOBE_CELL, BRAINGLOBE_IMAGE, STACK_CHANNELS, STACK_PLANES
-from bigcount.io.results import WORK
+from bigcount.io.results import WORK, digest_of
 from bigcount.io.selection import channel_names, restate_axes
 from bigcount.io.sources import open_source
 from bigcount.io.tables import Columns, write_csv
@@ -86,14 +85,9 @@ def export(
 
 def _claim(path: Path, draft: Path, ledger: Path) -> None:
     """Refuse to replace a file that holds anybody's work, such as an export with corrected points."""
-
-    def digest(file: Path) -> str:
-        with file.open("rb") as opened:
-            return hashlib.file_digest(opened, "sha256").hexdigest()
-
-    new = digest(draft)
+    new = digest_of(draft)
     ours = {new, *(ledger.read_text(errors="replace").split() if ledger.is_file() else ())}
-    if path.is_symlink() or (path.exists() and not (path.is_file() and digest(path) in ours)):
+    if path.is_symlink() or (path.exists() and not (path.is_file() and digest_of(path) in ours)):
         raise BigcountError(f"{path} was edited or is no export of this count; move it, or choose another with -o.")
     with contextlib.suppress(OSError):  # results that are read-only can still be exported elsewhere
         ledger.parent.mkdir(exist_ok=True)

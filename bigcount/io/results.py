@@ -51,7 +51,7 @@ class Output:
         A total goes first and comes last, so it never stands by another run's table.
         """
         drafts = {name: made if isinstance(made, Path) else self._draft(name, made) for name, made in results.items()}
-        new = {name: _digest(draft) for name, draft in drafts.items()}
+        new = {name: digest_of(draft) for name, draft in drafts.items()}
         with (self.work / _LEDGER).open("a") as ledger:
             ledger.write("".join(f"\n{digest}" for digest in new.values()))  # a killed run may have left half a line
         _sync(self.work / _LEDGER)
@@ -130,7 +130,7 @@ def _own_results(out: Path) -> dict[str, str]:
     """Return the digest of each result in a folder, and refuse one that is not bigcount's."""
     ledger = out / WORK / _LEDGER
     ours = ledger.read_text(errors="replace").split() if ledger.is_file() else []
-    found = {name: _digest(out / name) for name in _RESULTS if os.path.lexists(out / name)}
+    found = {name: digest_of(out / name) for name in _RESULTS if os.path.lexists(out / name)}
     for name, digest in found.items():
         if digest not in ours:
             raise BigcountError(
@@ -145,12 +145,12 @@ def _remove(*paths: Path) -> None:
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
-def _digest(path: Path) -> str:
+def digest_of(path: Path) -> str:
     if not path.exists():
         return "a link to nothing"
     if path.is_dir():
         files = sorted(file for file in path.rglob("[!.]*") if file.is_file())
-        listing = [(file.relative_to(path).as_posix(), _digest(file)) for file in files]
+        listing = [(file.relative_to(path).as_posix(), digest_of(file)) for file in files]
         return hashlib.sha256(repr(listing).encode()).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,7 +1,6 @@
 """From a label volume and the table of nuclei to a count, a volume and a density for each region."""
 
 import logging
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from bigcount.blockwise.run import Runner
 from bigcount.errors import BigcountError
-from bigcount.geometry import Box, Lengths, as_shape, show
+from bigcount.geometry import Box, Lengths, as_shape, densities, show
 from bigcount.io.tables import Columns
 from bigcount.io.volume import Volume
 from bigcount.regions.fit import require_fit
@@ -68,7 +67,7 @@ class Regions:
         names = self.names | {0: "unassigned"}
         rows = [
             {"id": region, "name": names.get(region, "")}
-            | _densities(found.nuclei[region], found.voxels[region], spacing_um)
+            | densities(found.nuclei[region], found.voxels[region], spacing_um)
             for region in [*ids, 0]
         ]
         summary = {
@@ -87,14 +86,3 @@ def open_regions(labels: Any, names: Names | None = None) -> Regions:
     if labels is None:
         raise BigcountError("--region-names needs the regions that it names; pass --regions too.")
     return Regions(*open_labels(labels), {} if names is None else read_names(names))
-
-
-def _densities(count: int, voxels: int, spacing_um: Lengths | None) -> dict[str, Any]:
-    volume_mm3 = voxels * math.prod(spacing_um) / 1e9 if spacing_um else None
-    return {
-        "count": count,
-        "voxels": voxels,
-        "volume_mm3": volume_mm3,
-        "density_per_mm3": count / volume_mm3 if volume_mm3 else None,
-        "density_per_megavoxel": count / voxels * 1e6 if voxels else None,
-    }

@@ -29,6 +29,8 @@ from bigcount_cli import options
     help="Level of the cores from 0 to 1, or for a baseline an intensity.  [default: the model's, or Otsu's]",
 )
 @click.option("--labels", is_flag=True, help="Also grow whole nuclei, measure them and write labels.ome.zarr.")
+@click.option("--regions", metavar="LABELS", help="Also count in each region of this atlas or mask.")
+@click.option("--region-names", metavar="TABLE", help="The regions' ids and names.")
 @click.option(
     "--table",
     type=click.Choice(["csv", "parquet"], case_sensitive=False),

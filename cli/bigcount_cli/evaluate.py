@@ -12,7 +12,7 @@ from bigcount_cli.options import per_axis
 @click.argument("sources", metavar="FOUND TRUTH [FOUND TRUTH]...", nargs=-1, required=True, type=click.Path())
 @click.option(
     "--rule",
-    type=click.Choice(["centre", "overlap"], case_sensitive=False),
+    type=click.Choice(["centre", "overlap", "mutual"], case_sensitive=False),
     default="centre",
     show_default=True,
     help="A match lies in the true label or near its centre; or it covers half of the true label.",

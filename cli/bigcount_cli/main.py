@@ -14,6 +14,7 @@ from bigcount_cli.convert import convert
 from bigcount_cli.count import count
 from bigcount_cli.demo import demo
 from bigcount_cli.evaluate import evaluate
+from bigcount_cli.export import export
 from bigcount_cli.info import info
 from bigcount_cli.synth import synth
 from bigcount_cli.train import train
@@ -22,7 +23,7 @@ _UNFINISHED = "before the result was written; to finish, run the same command ag
 
 
 @click.group(
-    commands=[adapt, convert, count, demo, evaluate, info, synth, train],
+    commands=[adapt, convert, count, demo, evaluate, export, info, synth, train],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(bigcount.__version__, prog_name="bigcount")

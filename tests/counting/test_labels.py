@@ -171,3 +171,13 @@ def test_the_unbiased_density_counts_the_centres_inside_a_guard_zone(count):
     assert summary["unbiased"]["count"] == pytest.approx(inside.sum(), abs=2)
     assert summary["unbiased"]["density_per_mm3"] == pytest.approx(summary["unbiased"]["count"] / (20 * 80 * 130e-9))
     assert count(IMAGE[:20], diameter=10).summary["unbiased"] is None
+
+
+def test_regions_and_labels_reach_the_table_and_the_files(count, tmp_path):
+    atlas = np.zeros((4, 10, 15), np.uint8)
+    atlas[:, :, :5], atlas[:, :, 10:] = 3, 9
+    result = count(IMAGE, diameter=10, labels=True, regions=atlas, region_names={3: "=left"}, out=tmp_path)
+    table, regions = pd.read_csv(tmp_path / "nuclei.csv"), pd.read_csv(tmp_path / "regions.csv")
+    assert table.region.tolist() == np.select([table.x < 49.5, table.x > 99.5], [3, 9]).tolist()
+    assert regions["count"].tolist() == result.regions["count"].tolist() == [36, 36, 36]
+    assert regions.name.fillna("").tolist() == ["'=left", "", "unassigned"]

@@ -12,7 +12,6 @@ from scipy.spatial.distance import cdist
 
 from bigcount import BigcountError, evaluate
 from bigcount.evaluation.scores import Score
-from bigcount.io.results import write_results
 
 SHAPE = (20, 40, 60)
 CENTRES = np.array([[7.5, 7.5, x + 2.5] for x in (5, 20, 35, 50)])
@@ -117,7 +116,9 @@ def test_real_labels_against_themselves(data):
 
 def test_the_command_prints_a_table_or_json_without_torch_or_distributed(tmp_path, labels):
     counted = result(CENTRES[:3])
-    write_results(tmp_path / "out", counted.nuclei, counted.summary)
+    (tmp_path / "out").mkdir()
+    counted.nuclei.to_csv(tmp_path / "out/nuclei.csv", index=False)
+    (tmp_path / "out/summary.json").write_text(json.dumps(counted.summary))
     tifffile.imwrite(tmp_path / "labels.tif", labels)
     (tmp_path / "marks.csv").write_text("x;y;z\n7,5;8;8\n22;8;8\n")
 
@@ -133,3 +134,12 @@ def test_the_command_prints_a_table_or_json_without_torch_or_distributed(tmp_pat
     ]
     summary = json.loads(run("--json"))
     assert (summary["mape"], summary["pairs"][1]["truth_in"]) == (0.375, "marks.csv")
+
+
+@pytest.mark.parametrize(("found_stop", "loose", "mutual"), [(12, 1, 1), (17, 1, 1), (18, 1, 0), (6, 1, 0), (7, 1, 1)])
+def test_a_mutual_match_shares_more_than_half_of_both_labels(found_stop, loose, mutual):
+    found, truth = np.zeros((2, 8, 8, 20), np.uint8)
+    truth[2:6, 2:6, 2:10] = found[2:6, 2:6, 2:found_stop] = 1
+    assert [evaluate(found, truth, rule=rule).overall.matched for rule in ("overlap", "mutual")] == [loose, mutual]
+    with pytest.raises(BigcountError, match="count with --labels"):
+        evaluate([[4, 4, 6]], truth, rule="mutual")
