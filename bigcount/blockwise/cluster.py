@@ -1,19 +1,26 @@
 """Start a local dask cluster, which listens on loopback only, or join one that is running."""
 
+import asyncio
 import contextlib
 import json
 import logging
 import numbers
 import os
 import re
+import signal
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Security
+from distributed.comm.addressing import normalize_address
+from distributed.utils import silence_logging_cmgr
+from distributed.versions import VersionMismatchWarning
 
 from bigcount.backend import Device, choose_device
 from bigcount.blockwise.resources import usable_cores, usable_memory
@@ -23,6 +30,7 @@ from bigcount.errors import BigcountError
 _BYTES_PER_THREAD = 2**30
 _MAX_WORKERS = 1024
 _LOOPBACK = "127.0.0.1"
+logger = logging.getLogger("bigcount")
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,7 @@ class Cluster:
             if self.client is not None:
                 client = self.client
             elif self.scheduler is not None:
+                stack.enter_context(silence_logging_cmgr(logging.CRITICAL))  # what ends the run is raised
                 client = stack.enter_context(_join(os.fspath(self.scheduler), self.wait))
             else:
                 client = stack.enter_context(local_client(choose_device(self.device), self.workers))
@@ -64,11 +73,40 @@ def local_client(device: Device, workers: int | None) -> Iterator[Client]:
     """Start ``workers`` threads, by default one a core, or as many GPU processes, by default one a GPU."""
     # dask looks up the host's address to name its in-process connections, and warns where there is no network.
     warnings.filterwarnings("ignore", "Couldn't detect a suitable IP address", RuntimeWarning)
-    with contextlib.ExitStack() as stack:
+    stack = contextlib.ExitStack()
+    try:
         if torch := sys.modules.get("torch"):  # tasks set its threads to 1, and they run in the caller's process
             stack.callback(torch.set_num_threads, torch.get_num_threads())
-        cluster = stack.enter_context(_cuda_cluster(workers) if device == "cuda" else _thread_cluster(workers))
-        yield stack.enter_context(Client(cluster, set_as_default=False))
+        with _uninterrupted():
+            cluster = stack.enter_context(_cuda_cluster(workers) if device == "cuda" else _thread_cluster(workers))
+            client = stack.enter_context(Client(cluster, set_as_default=False))
+        yield client
+    finally:
+        with _uninterrupted():
+            stack.close()
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Put off one Ctrl-C or SIGTERM, since dask cannot clear away a cluster that is half started or half closed."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
+
+    def restore() -> None:
+        while handlers:
+            signal.signal(*handlers.popitem())
+
+    def put_off(number: int, _: object) -> None:
+        restore()
+        later.callback(signal.raise_signal, number)
+
+    with contextlib.ExitStack() as later:
+        try:
+            for number in list(handlers):
+                signal.signal(number, put_off)
+            yield
+        finally:
+            restore()
 
 
 def _thread_cluster(workers: int | None) -> LocalCluster:
@@ -76,6 +114,7 @@ def _thread_cluster(workers: int | None) -> LocalCluster:
     # need no __main__ guard in a user's script, talk without sockets, and cannot outlive the run.
     return LocalCluster(
         processes=False,
+        security=Security(require_encryption=False, tls_ca_file=None),  # whatever dask is told to use on a network
         n_workers=1,
         threads_per_worker=workers or max(min(usable_cores(), usable_memory() // _BYTES_PER_THREAD - 1), 1),
         memory_limit=None,  # the process is the caller's: its memory must not pause the worker
@@ -104,18 +143,33 @@ def _cuda_cluster(workers: int | None) -> LocalCluster:
     return cluster
 
 
+class _BoundedClient(Client):
+    async def _start(self, timeout: Any = None, **options: Any) -> Any:
+        """dask's timeout leaves out the handshake, which a hung scheduler or a dashboard's port never answers."""
+        starting = super()._start(timeout, **options)  # type: ignore[no-untyped-call]
+        return await asyncio.wait_for(starting, self._timeout + 3)
+
+
 def _join(scheduler: str, wait: float) -> Client:
     """Connect to an address, or to the one in a scheduler file. TLS comes from dask's configuration."""
+    logger.info("Scheduler %s", scheduler)
     is_address = "://" in scheduler or re.fullmatch(r"[^/\\]+:\d+", scheduler)
     address = scheduler if is_address else _read_address(Path(scheduler), wait)
+    timeout = min(max(wait, 1), 10**6)
     try:
-        return Client(address, timeout=min(max(wait, 1), 10**6), set_as_default=False)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", VersionMismatchWarning)
+            client = _BoundedClient(address, timeout=timeout, set_as_default=False)  # type: ignore[no-untyped-call]
     except (OSError, RuntimeError, TypeError, ValueError) as error:  # the last three for wrong TLS settings
         reason = " ".join(str(error.__cause__ or error).split())[:200]
         raise BigcountError(
-            f"Cannot connect to a scheduler at {address} ({reason or type(error).__name__}); "
-            "check that it runs, and for tls:// the certificates in dask's configuration."
+            f"Cannot connect to a scheduler at {address} ({reason or 'no answer'}); "
+            "check that it runs on that port, and for tls:// the certificates in dask's configuration."
         ) from error
+    tables = "".join(str(each.message) for each in caught if each.category is VersionMismatchWarning)
+    if packages := ", ".join(re.findall(r"^\| ([a-z]\S*)", tables, re.MULTILINE)):
+        logger.warning("The cluster has other versions of %s; if the run fails, install the same everywhere.", packages)
+    return client
 
 
 def _read_address(file: Path, wait: float) -> str:
@@ -123,7 +177,7 @@ def _read_address(file: Path, wait: float) -> str:
     deadline = time.monotonic() + wait
     while True:
         try:
-            return str(json.loads(file.read_bytes())["address"])
+            return normalize_address(json.loads(file.read_bytes())["address"])
         except (OSError, KeyError, TypeError, ValueError) as error:
             if time.monotonic() > deadline or (file.exists() and file.stat().st_mtime < time.time() - 5):
                 raise BigcountError(

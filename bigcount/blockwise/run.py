@@ -12,7 +12,8 @@ import pkgutil
 import queue
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -33,8 +34,11 @@ Result = TypeVar("Result")
 
 WAIT_SECONDS = 30.0
 _POLL_SECONDS = 2.0
+_GLANCE_SECONDS = 0.2
+_SILENCE_SECONDS = 30.0  # however short the wait, a busy scheduler has this long to answer
 _ATTEMPTS = 3  # for a task that was lost with its workers; within each, dask itself tries four of them
 _INLINE_BYTES = 2**14  # anything larger is sent once, and not with each task
+_NO_SCHEDULER = "The connection to the scheduler was lost; start it, and run the same command again."
 logger = logging.getLogger("bigcount")
 
 
@@ -55,8 +59,8 @@ class Runner:
         self._seen_at = -math.inf
         self._is_closed = False
         self._turns = itertools.count()
-        # A task, unlike scattered data, can be run again when the workers that held its result have died.
-        self._upload = functools.lru_cache(4)(lambda data: client.submit(bytes, data, key=(_new_name(), 0)))
+        self._sent: weakref.WeakSet[Future[bytes]] = weakref.WeakSet()
+        self._upload = functools.lru_cache(4)(self._send)
 
     @property
     def workers(self) -> list[Worker]:
@@ -91,6 +95,7 @@ class Runner:
         """Free what was sent, and make every ``map`` in another thread end."""
         self._is_closed = True
         self._upload.cache_clear()
+        _release(list(self._sent))  # which the traceback of an error would otherwise keep on the cluster
 
     def _run(
         self, function: Callable[..., Result], pieces: Iterable[Piece], ship: Callable[[Piece], list[Any]] | None
@@ -113,7 +118,7 @@ class Runner:
             place = {"workers": worker.address, "allow_other_workers": True} if worker else {}
             arguments = (entry, task.release(), shared, cloudpickle.dumps(piece), *parts)
             future = self.client.submit(operator.call, *arguments, key=next(keys), **place)
-            fetch = asyncio.run_coroutine_threadsafe(_fetch(future), self.client.loop.asyncio_loop)
+            fetch = self._begin(future)
             running[fetch] = piece, attempt, [future, *parts]
             fetch.add_done_callback(finished.put)
 
@@ -125,10 +130,11 @@ class Runner:
                 if not running:
                     return
                 try:
-                    fetch = finished.get(timeout=_POLL_SECONDS)
+                    fetch = finished.get(timeout=_GLANCE_SECONDS)
                 except queue.Empty:
                     continue
-                piece, attempt, _ = running.pop(fetch)
+                piece, attempt, futures = running.pop(fetch)
+                _release(futures)  # or dask would compute the result again if its worker died
                 try:
                     result = fetch.result()
                 except (KilledWorker, concurrent.futures.CancelledError) as error:
@@ -136,6 +142,9 @@ class Runner:
                     if attempt == _ATTEMPTS:
                         raise _lost(error) from error
                     submit(piece, attempt + 1)
+                except OSError:
+                    self._list_workers()  # the scheduler may have died as it passed the result on
+                    raise
                 else:
                     yield piece, result
         except MemoryError as error:
@@ -146,10 +155,16 @@ class Runner:
                 "on every worker."
             ) from error
         finally:
-            for fetch, (_, _, futures) in running.items():
-                fetch.cancel()
-                for future in futures:
-                    future.release()
+            # Releasing a task ends its fetch. Cancelling the fetch would leave dask's own asyncio tasks behind.
+            for _, _, futures in running.values():
+                _release(futures)
+            concurrent.futures.wait(running, _GLANCE_SECONDS)
+
+    def _send(self, data: bytes) -> Future[bytes]:
+        # A task, unlike scattered data, can be run again when the workers that held its result have died.
+        future: Future[bytes] = self.client.submit(bytes, data, key=(_new_name(), 0))
+        self._sent.add(future)
+        return future
 
     def _ship(self, volume: Volume, boxes: list[Box]) -> list[Future[Any]]:
         """Send boxes of an array that workers cannot read for themselves."""
@@ -158,18 +173,25 @@ class Runner:
             return list(self.client.compute(parts))
         for _ in range(_ATTEMPTS):
             try:
-                return list(self.client.scatter(parts, hash=False, timeout=_POLL_SECONDS))
+                sending = self.client.scatter(parts, hash=False, timeout=_POLL_SECONDS, asynchronous=True)
+                return list(self._finish(sending, lambda: self.workers))
             except OSError as error:  # the worker died as the data arrived
                 self._seen_at, cause = -math.inf, error
                 self.workers  # noqa: B018
         raise _lost(cause) from cause
 
     def _list_workers(self) -> list[Worker]:
+        """Ask the scheduler itself. ``scheduler_info`` would wait for a dead one, and then give an old answer."""
         self._require_scheduler()
+        try:
+            asking = asyncio.wait_for(self.client.scheduler.identity(n_workers=-1), max(self._wait, _SILENCE_SECONDS))
+            workers = self._finish(asking, self._require_scheduler)["workers"]
+        except OSError as error:
+            raise FatalError(_NO_SCHEDULER) from error
         # dask pauses a worker that is short of memory. Once it is idle too, nothing will free any.
         return [
             Worker(address, about["nthreads"], about["memory_limit"])
-            for address, about in self.client.scheduler_info(n_workers=-1)["workers"].items()
+            for address, about in workers.items()
             if about["status"] == "running" or about["metrics"].get("task_counts", {}).get("executing")
         ]
 
@@ -177,28 +199,47 @@ class Runner:
         logger.info("Waiting up to %g s for a worker", self._wait)
         deadline = time.monotonic() + self._wait
         demand = self.client.submit(int, pure=False)  # an adaptive cluster starts no worker without a task
-        while not (workers := self._list_workers()):
-            if time.monotonic() > deadline:
-                raise FatalError(
-                    f"The scheduler at {self.client.scheduler.address} has had no workers that take tasks for "
-                    f"{self._wait:g} s; start some, or pass a longer --wait, and run the same command again."
-                )
-            time.sleep(0.2)
-        demand.release()
+        try:
+            while not (workers := self._list_workers()):
+                if time.monotonic() > deadline:
+                    raise FatalError(
+                        f"The scheduler at {self.client.scheduler.address} has had no workers that take tasks for "
+                        f"{self._wait:g} s; start some, or pass a longer --wait, and run the same command again."
+                    )
+                time.sleep(_GLANCE_SECONDS)
+        finally:
+            demand.release()
         return workers
 
     def _require_scheduler(self) -> None:
         if self._is_closed or self.client.status != "running":
-            raise FatalError("The connection to the scheduler was lost; start it, and run the same command again.")
+            raise FatalError(_NO_SCHEDULER)
+
+    def _begin(self, work: Awaitable[Result]) -> concurrent.futures.Future[Result]:
+        return asyncio.run_coroutine_threadsafe(_fetch(work), self.client.loop.asyncio_loop)
+
+    def _finish(self, work: Awaitable[Result], check: Callable[[], object]) -> Result:
+        """Wait for a call to the scheduler, as long as ``check`` raises nothing."""
+        answer = self._begin(work)
+        try:
+            while concurrent.futures.wait([answer], _GLANCE_SECONDS).not_done:
+                check()
+            return answer.result()
+        finally:
+            answer.cancel()
 
 
 def _new_name() -> str:
     return f"bigcount-{uuid.uuid4().hex}"
 
 
-async def _fetch(future: Future[Result]) -> Result:
-    result: Result = await future
-    return result
+def _release(futures: list[Future[Any]]) -> None:
+    for future in futures:
+        future.release()
+
+
+async def _fetch(work: Awaitable[Result]) -> Result:
+    return await work
 
 
 def _lost(cause: BaseException) -> BigcountError:

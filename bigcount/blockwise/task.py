@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import bigcount
-from bigcount.errors import FatalError
+from bigcount.errors import BigcountError, FatalError
 
 
 def release() -> str:
@@ -32,7 +32,12 @@ def run(expected: str, function: list[bytes], argument: bytes, *parts: Any) -> A
             f"A worker on {socket.gethostname()} has {release()}, but this is {expected}; "
             "install the same version everywhere, and restart the workers."
         )
-    return _load(*function)(pickle.loads(argument), *parts)
+    try:
+        return _load(*function)(pickle.loads(argument), *parts)
+    except (BigcountError, ImportError, MemoryError, OSError) as error:
+        # The client goes by these kinds, but dask sends a plain Exception if any of the causes cannot be pickled.
+        error.__cause__ = error.__context__ = None
+        raise
 
 
 @functools.lru_cache(maxsize=2)

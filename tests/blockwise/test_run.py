@@ -1,4 +1,5 @@
 import ipaddress
+import threading
 
 import numpy as np
 import psutil
@@ -31,6 +32,15 @@ def test_each_piece_reads_its_own_voxels_and_few_are_under_way():
 def test_a_failed_piece_ends_the_run():
     with Cluster("cpu", 1).start() as runner, pytest.raises(ZeroDivisionError):
         list(runner.map(open_volume(IMAGE), lambda n, _: 1 / n, [(n, [Box.of((1, 1, 1))]) for n in (1, 0, 2)]))
+
+
+@pytest.mark.parametrize("kind", [BigcountError, OSError])
+def test_an_error_keeps_its_kind_though_its_cause_cannot_be_pickled(kind):
+    def fail(*_):
+        raise kind("Cannot read it.") from ValueError(threading.Lock())
+
+    with Cluster("cpu", 1).start() as runner, pytest.raises(kind, match="Cannot read it"):
+        list(runner.map(open_volume(IMAGE), fail, [(0, [Box.of((1, 1, 1))])]))
 
 
 def test_running_out_of_memory_names_the_remedy():
