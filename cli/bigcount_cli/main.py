@@ -16,6 +16,7 @@ from bigcount_cli.demo import demo
 from bigcount_cli.evaluate import evaluate
 from bigcount_cli.export import export
 from bigcount_cli.info import info
+from bigcount_cli.signals import Terminated, stoppable
 from bigcount_cli.synth import synth
 from bigcount_cli.train import train
 
@@ -39,9 +40,9 @@ def main() -> None:
     logger = logging.getLogger("bigcount")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
-    signal.signal(signal.SIGTERM, _terminate)
     try:
-        cli.main(standalone_mode=False)
+        with stoppable():
+            cli.main(standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message(), err=True)
         sys.exit(error.exit_code)
@@ -49,19 +50,10 @@ def main() -> None:
         _fail(error.format_message(), error.exit_code)
     except (bigcount.BigcountError, OSError) as error:
         _fail(str(error), 1)
-    except click.Abort:
+    except (click.Abort, KeyboardInterrupt):
         _fail(f"Interrupted {_UNFINISHED}", 128 + signal.SIGINT)
-    except _Terminated:
+    except Terminated:
         _fail(f"Terminated {_UNFINISHED}", 128 + signal.SIGTERM)
-
-
-class _Terminated(BaseException):
-    """Like Ctrl-C, this passes every handler of errors and closes what is open."""
-
-
-def _terminate(*_: object) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one ends the process at once
-    raise _Terminated
 
 
 def _fail(message: str, status: int) -> None:
