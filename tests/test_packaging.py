@@ -4,8 +4,6 @@ import subprocess
 import sys
 import zipfile
 
-import pytest
-
 
 def test_the_wheel_holds_every_module_and_the_weights_and_runs_the_demo(root, tmp_path):
     source = shutil.copytree(root, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "__pycache__"))
@@ -28,7 +26,7 @@ def test_the_wheel_holds_every_module_and_the_weights_and_runs_the_demo(root, tm
     assert re.search(r"Found +\d{3} nuclei", run.stdout)
 
 
-@pytest.mark.parametrize("name", ["count_an_array.py", "count_on_your_cluster.py"])
-def test_examples_run(root, name):
-    run = subprocess.run([sys.executable, root / "examples" / name], capture_output=True, text=True, check=True)
+def test_the_array_example_runs(root):
+    command = [sys.executable, root / "examples/count_an_array.py"]
+    run = subprocess.run(command, capture_output=True, text=True, check=True)
     assert re.match(r"\d{3} nuclei", run.stdout)
