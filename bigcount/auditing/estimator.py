@@ -1,0 +1,108 @@
+"""The stratified difference estimator, with an interval for errors that are rare and clumped.
+
+The total is the count, plus each stratum's size times its mean of missed minus false nuclei per box. Shortfalls and
+surpluses are each a skewed sum of few terms, so each gets gamma limits, and MOVER (the method of variance estimates
+recovery) joins those.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import gammaincinv
+
+from bigcount.auditing.sampling import BESIDE, OCCUPIED, STRATA, Design
+
+ESTIMATOR = "stratified difference estimator, with gamma limits joined by MOVER"
+FEWEST_BOXES = 20
+
+_TAIL = 0.025
+# A sample may pass by a clump of errors. So each outer limit allows for this much of one more box that is all wrong.
+_UNSEEN_BOXES = 0.6
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    total: float
+    low: int
+    high: int
+    precision: float | None
+    recall: float | None
+
+    @property
+    def margin(self) -> float | None:
+        """Half the interval's width, as a share of the total."""
+        return (self.high - self.low) / 2 / self.total if self.total else None
+
+
+@dataclass(frozen=True, eq=False)
+class Tally:
+    """What was seen in each of the first boxes of a design, which must include one from every stratum."""
+
+    design: Design
+    found: NDArray[np.int64]
+    false: NDArray[np.int64]
+    missed: NDArray[np.int64]
+
+    def estimate(self, boxes: int | None = None) -> Estimate:
+        """With ``boxes``, forecast the result of so many, if their errors are like those seen so far."""
+        design, strata = self.design, self.design.order(len(self.found))
+        seen = np.maximum(np.bincount(strata, minlength=len(STRATA)), 1)
+        drawn = np.bincount(design.order(boxes), minlength=len(STRATA)) if boxes else seen
+        weights = np.maximum(design.sizes / np.maximum(drawn, 1), 1)
+
+        def mean(values: NDArray[np.int64]) -> Floats:
+            return np.asarray(np.bincount(strata, values, len(STRATA)) / seen)
+
+        def variance(values: NDArray[np.int64]) -> float:
+            # As if one more box had no error: a few boxes that happen to agree must not pass for certainty.
+            spread = mean(values**2) - mean(values) ** 2 * seen / (seen + 1)
+            return float((drawn * weights * (weights - 1)) @ spread)
+
+        def reach(values: NDArray[np.int64], weight: float) -> tuple[float, float]:
+            """How far below and above its estimate a sum over the unseen boxes may lie."""
+            centre, spread = float((drawn * (weights - 1)) @ mean(values)), variance(values)
+            full = design.count / design.sizes[OCCUPIED] if design.count else 1
+            extra = _UNSEEN_BOXES * (weight - 1) * full
+            high = _gamma_quantile(centre + extra, spread + extra * weight * full, 1 - _TAIL)
+            return centre - _gamma_quantile(centre, spread, _TAIL), high - centre
+
+        net = self.missed - self.false
+        shortfall, surplus = np.maximum(net, 0), np.maximum(-net, 0)
+        # Far boxes stand for so much space that an allowance at their weight would drown every result. So they set
+        # it only once they have shown a nucleus, or if there are no others.
+        suspect = (mean(shortfall) > 0) | (np.arange(len(STRATA)) <= BESIDE) | (design.count == 0)
+        heaviest = max(weights[suspect].max(), min(weights.max(), 2))
+        (fewer, more), (lesser, greater) = reach(shortfall, heaviest), reach(surplus, weights[OCCUPIED])
+        product = math.sqrt(variance(shortfall) * variance(surplus))
+        opposed = (variance(net) - variance(shortfall) - variance(surplus)) / product if product else 0
+        down, up = (math.sqrt(a * a + b * b + opposed * a * b) for a, b in ((fewer, greater), (more, lesser)))
+
+        missed, false = (float(design.sizes @ mean(values)) for values in (self.missed, self.false))
+        centre = design.count + missed - false
+        confirmed = int((self.found - self.false).sum())
+        right = max(design.count - false, confirmed)
+        total = right + missed
+        return Estimate(
+            total=total,
+            low=max(math.floor(round(centre - down, 6)), confirmed + int(self.missed.sum())),
+            high=math.ceil(round(total + up, 6)),
+            precision=right / design.count if design.count else None,
+            recall=right / total if total else None,
+        )
+
+    def boxes_for(self, margin: float) -> int | None:
+        """Return how many boxes in all should give this margin, or None if a page cannot hold them."""
+        sizes = range(len(self.found), self.design.most_boxes + 1)
+        at = bisect.bisect_left(sizes, True, key=lambda boxes: (self.estimate(boxes).margin or 0) <= margin)
+        return sizes[at] if at < len(sizes) else None
+
+
+def _gamma_quantile(mean: float, variance: float, share: float) -> float:
+    return float(gammaincinv(mean**2 / variance, share) * variance / mean) if variance > 0 else mean
