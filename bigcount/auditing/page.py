@@ -85,7 +85,7 @@ def _choose_steps(box: Box, diameter: Lengths) -> Shape:
 
 
 def _margins(diameter: Lengths) -> NDArray[np.float64]:
-    return np.asarray(np.ceil(np.maximum(np.multiply(diameter, [0.7, 1.25, 1.25]), [2, 6, 6])))
+    return np.asarray(np.ceil(np.maximum(np.multiply(diameter, [0.75, 1.25, 1.25]), [2, 6, 6])))
 
 
 def _encode(picture: Picture) -> dict[str, Any]:

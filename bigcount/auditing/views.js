@@ -33,9 +33,10 @@ function ringsOf(box, entry) {
   return [...detections, ...missed];
 }
 
-// From the plane through `at` to a ring's centre, in radii of a nucleus. A ring always shows in its nearest planes.
+// From the plane through `at` to a ring's centre, where 1 is its end. It outlasts the blur of its nucleus,
+// which would otherwise look missed.
 const offPlane = (ring, axis, at) =>
-  Math.abs(ring.at[axis] - at[axis]) / Math.max(0.55 * DATA.diameter[axis], 1.1 * DATA.steps[axis]);
+  Math.abs(ring.at[axis] - at[axis]) / Math.max(0.75 * DATA.diameter[axis], 1.8 * DATA.steps[axis]);
 
 // Returns screen pixels per voxel along each axis, in true proportion. The plane takes most of the stage.
 function fitView(name, box) {
