@@ -18,7 +18,7 @@ import dask
 import distributed.versions
 
 from bigcount.blockwise import resume
-from bigcount.counting import pipeline
+from bigcount.counting import steps
 from bigcount.io import results
 from bigcount.io.zarr_array import ZarrArray
 
@@ -86,7 +86,7 @@ def gate(folder):
         while ticket >= int((folder / "limit").read_text()):
             time.sleep(0.02)
 
-    _before(pipeline, "find_in_block", wait)
+    _before(steps, "find_in_block", wait)
 
 
 def dies_on(index):

@@ -75,6 +75,10 @@ class Process:
     def is_alive(self):
         return self._process.is_alive()
 
+    def reaches(self, condition):
+        until(lambda: not self.is_alive() or condition())
+        assert self.is_alive(), self.stderr
+
     def send(self, number):
         os.kill(self.pid, number)
 
@@ -146,7 +150,7 @@ class Site:
         self.file.unlink(missing_ok=True)
         arguments = (*LOOPBACK, "--port", 0, "--scheduler-file", self.file, *arguments)
         process = self.start("distributed.cli.dask_scheduler:main", *arguments, lacks=("bigcount", "torch"), **keywords)
-        until(lambda: self.file.exists() and self.file.read_text().endswith("}"))
+        process.reaches(lambda: self.file.exists() and self.file.read_text().endswith("}"))
         self.address = json.loads(self.file.read_text())["address"]
         return process
 
@@ -154,7 +158,7 @@ class Site:
         """Start a worker of one thread, and wait until it has joined."""
         arguments = (self.address, *LOOPBACK, "--nthreads", 1, "--memory-limit", "4GiB", "--no-nanny", *arguments)
         process = self.start("distributed.cli.dask_worker:main", *arguments, **keywords)
-        until(lambda: "Registered to" in process.stderr)
+        process.reaches(lambda: "Registered to" in process.stderr)
         return process
 
     def client(self):

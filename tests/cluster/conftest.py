@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import zarr
 from phantoms import balls, scattered
-from processes import Site, saved_blocks, until
+from processes import Site, saved_blocks
 
 import bigcount
 
@@ -60,8 +60,7 @@ class Job:
         limit = len(self.site.gate.pids) + after
         self.site.gate.allow(limit)
         run = start(*arguments, **keywords)
-        until(lambda: not run.is_alive() or (len(self.site.gate.pids) > limit and saved_blocks(self.out) == after))
-        assert run.is_alive(), run.stderr
+        run.reaches(lambda: len(self.site.gate.pids) > limit and saved_blocks(self.out) == after)
         return run
 
     def is_right(self, run):
