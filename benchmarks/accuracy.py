@@ -142,12 +142,13 @@ def whole(bench: Bench) -> Rows:
 
 def faces(bench: Bench) -> Rows:
     """Simulated tissue that goes on beyond the faces"""
-    yield ["Size in nuclei", "Centred inside", "Found of those", "Counted", "Unbiased density"]
+    yield ["Size in nuclei", "Centred inside", "Found of those", "Counted", "Counted inside the guard zone"]
     for shape in ((36, 144, 144), (72, 144, 144), (192, 192, 192)):
         scene = simulate(np.random.default_rng(5), shape, cases.DIAMETER)
         result = bench.count(scene.as_uint16(), diameter=cases.DIAMETER, model=bench.model)
         score = bigcount.evaluate(result, scene.centres).overall
-        bias = result.summary["unbiased"]["density_per_megavoxel"] / (score.true / np.prod(shape) * 1e6) - 1
+        inner = (abs(scene.centres + 0.5 - np.divide(shape, 2)) < np.divide(shape, 2) - cases.DIAMETER).all(axis=1)
+        bias = result.summary["unbiased"]["count"] / inner.sum() - 1
         errors = [f"{error:+.1%}" for error in (score.count_error, bias)]
         yield [show(np.divide(shape, cases.DIAMETER)), score.true, f"{score.recall:.1%}", *errors]
 

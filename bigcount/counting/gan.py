@@ -16,15 +16,15 @@ from bigcount.counting.scale import Scale, read_resampled, resampling_bytes
 from bigcount.geometry import Box, Lengths, Shape
 from bigcount.networks.weights import Model
 
-_SURFACE = 11  # of 255: labels that end at this level have the volume of simulated nuclei
-_REACH = 0.6  # diameters from a core
+# Labels that end at this level of the widened map have the volume of simulated nuclei.
+_SURFACE, _REACH = 37, 0.5  # of 255; and the most diameters from a core
 _SHRINKS = 3  # input voxels in a model voxel, from which resampling costs little beside reading
 
 
 def plan_gan(shape: Shape, diameter_voxels: Lengths, measures: Measures, model: Model) -> Plan:
     scale = Scale.fit(shape, diameter_voxels, model.settings.diameter)
     tile = choose_tile(scale.model_shape, scale.step, model.generator.stride)
-    growth = Growth(_SURFACE, _REACH * model.settings.diameter)
+    growth = Growth(_SURFACE, _REACH * model.settings.diameter, is_widened=True)
     if not measures.intensity or measures.threshold is None:
         return Plan(scale, tile, None, growth)
     # Relief is sought in the input, so that background need not be resampled, unless that is the cheaper way.

@@ -34,6 +34,7 @@ class Growth:
 
     level: float  #: of the map, above which the foreground lies
     reach: float  #: from a core, in voxels of the method's grid
+    is_widened: bool = False  #: whether the map is first carried one voxel outward
 
 
 class Finder(Protocol):

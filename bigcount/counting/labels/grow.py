@@ -13,6 +13,7 @@ from bigcount.counting.scale import Scale, read_resampled
 from bigcount.geometry import Box, Shape, as_shape
 
 _PART_SIDE = 160  # on the model's grid: the most that one distance transform takes, without its halo
+_DIAGONAL_FALL = 21  # of 255: about what a typical nucleus's map falls over the extra length of a diagonal step
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Grower:
         if not seeds.any():
             return None
         distance, seeds = xp.asarray(distance), xp.asarray(seeds)
+        distance = _widen(backend, distance) if self.growth.is_widened else distance
         # The outline is drawn on the input's grid, where it can be smooth. Only the owner comes from the model's.
         inside = read_resampled(backend, lambda box: distance[box.within(seen)], back, part) > self.growth.level
         voxels = xp.nonzero(inside)
@@ -62,3 +64,15 @@ class Grower:
         sure = xp.zeros_like(labels)
         xp.maximum.at(sure, tuple(along[z & y & x] for along in places), seeds[cores][z & y & x])
         return xp.where(sure > 0, sure, labels)
+
+
+def _widen(backend: Backend, distance: Array) -> Array:
+    """Carry the map one voxel outward, so that an outline follows from its slope and not from its uncertain foot."""
+    xp = backend.xp
+    distance = xp.minimum(distance, 160).astype(np.int16)  # a core stands at 255, which is not its height
+    for axis in range(3):
+        along = xp.moveaxis(distance, axis, 0)
+        lowered = along - _DIAGONAL_FALL
+        along[1:] = xp.maximum(along[1:], lowered[:-1])
+        along[:-1] = xp.maximum(along[:-1], lowered[1:])
+    return distance
