@@ -1,11 +1,13 @@
-"""How the time and memory of `bigcount count` grow with the volume, and what background and resuming cost."""
+"""How the time and memory of `bigcount count` grow with the volume; what background, labels and the report cost."""
 
 import argparse
 import functools
 import json
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import zarr
@@ -15,13 +17,14 @@ from volumes import write_dense_volume
 from bigcount.blockwise.cluster import Cluster
 from bigcount.blockwise.resume import Saved, map_blocks
 from bigcount.blockwise.tiling import plan_tiling
-from bigcount.counting import api, methods
+from bigcount.counting import api, methods, pipeline
 from bigcount.counting.options import Options
 from bigcount.counting.steps import find_in_block
 from bigcount.geometry import Box
 from bigcount.io.sources import open_volume
 
 _SMALL, _LARGE, _DIAMETER = (512, 512, 512), (1024, 1024, 1280), 10
+_REPORT_STEPS = ("gather", "sensitivity", "render_report")
 _VOXELS = (_DIAMETER,) * 3
 
 
@@ -73,8 +76,30 @@ def background(folder: Path, args: argparse.Namespace) -> dict:
     return {"reading": reading, "background": counting, "tissue": dense, "times_reading": round(counting / reading, 2)}
 
 
+def extras(folder: Path, args: argparse.Namespace) -> dict:
+    """What labels and the report add."""
+    write_dense_volume(folder / "in", _SMALL, _DIAMETER)
+    given = (folder / "in", "--diameter", _DIAMETER)
+    report = in_turns({"plain": lambda: count(*given), "labels": lambda: count(*given, "--labels")}, args.repeats)
+    # No option leaves the report out, so its steps are timed inside a count.
+    spent: list[float] = []
+    with mock.patch.multiple(pipeline, **{name: _timed(getattr(pipeline, name), spent) for name in _REPORT_STEPS}):
+        api.count(folder / "in", diameter=_DIAMETER, out=folder / "out")
+    share = sum(spent) / (report["plain"]["median_seconds"] - sum(spent))
+    return report | {"labels_times": ratio(report, "labels", "plain"), "report_adds": round(share, 3)}
+
+
+def _timed(step: Callable, spent: list[float]) -> Callable:
+    def run(*arguments: object) -> object:
+        start, result = time.perf_counter(), step(*arguments)
+        spent.append(time.perf_counter() - start)
+        return result
+
+    return run
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (size, background)}
+    parts = {part.__name__: part for part in (size, background, extras)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--repeats", type=int, default=3, help="of all but the large volume")

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 from bigcount.errors import BigcountError
 
 if TYPE_CHECKING:
+    from bigcount.auditing.outcome import Audit, AuditPage
+    from bigcount.auditing.pipeline import draw_audit, score_audit
     from bigcount.converting.pipeline import convert
     from bigcount.counting.api import count, count_all, forecast
     from bigcount.counting.batch import Batch
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from bigcount.training.synth import synthesise
 
 __all__ = [
+    "Audit",
+    "AuditPage",
     "Batch",
     "BigcountError",
     "Evaluation",
@@ -29,9 +33,11 @@ __all__ = [
     "count",
     "count_all",
     "describe",
+    "draw_audit",
     "evaluate",
     "export",
     "forecast",
+    "score_audit",
     "synthesise",
     "train_counter",
     "train_spcyclegan",
@@ -40,6 +46,8 @@ __version__ = "0.1.0"
 
 # torch and dask take seconds to import, so they wait until they are needed.
 _HOMES = {
+    "Audit": "auditing.outcome",
+    "AuditPage": "auditing.outcome",
     "Batch": "counting.batch",
     "Evaluation": "evaluation.scores",
     "Result": "counting.pipeline",
@@ -48,9 +56,11 @@ _HOMES = {
     "count": "counting.api",
     "count_all": "counting.api",
     "describe": "io.describe",
+    "draw_audit": "auditing.pipeline",
     "evaluate": "evaluation.pipeline",
     "export": "io.exports",
     "forecast": "counting.api",
+    "score_audit": "auditing.pipeline",
     "synthesise": "training.synth",
     "train_counter": "training.counter",
     "train_spcyclegan": "training.spcyclegan",

@@ -19,8 +19,9 @@ from bigcount.counting.pipeline import count_volume
 from bigcount.counting.workforce import Workforce
 from bigcount.errors import BigcountError, FatalError
 from bigcount.geometry import show
-from bigcount.io.results import COUNTS, check_output, claim
+from bigcount.io.results import COUNTS, REPORT, check_output, claim
 from bigcount.io.tables import write_sheet
+from bigcount.report.overview import render_overview
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -73,7 +74,13 @@ def count_batch(force: Workforce, entries: list[Entry], options: Options, out: P
             pool.shutdown(cancel_futures=True)
         rows, summaries = zip(*(done.get(i) or count(options, i) for i in range(len(entries))), strict=True)
         if output:
-            output.write({COUNTS: lambda path: write_sheet(path, rows)})
+            page = render_overview(rows, summaries)
+            output.write(
+                {
+                    COUNTS: lambda path: write_sheet(path, rows),
+                    REPORT: lambda path: path.write_text(page, "utf-8", "replace"),
+                }
+            )
     return Batch(list(rows), list(summaries))
 
 

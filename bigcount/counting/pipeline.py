@@ -19,18 +19,22 @@ from bigcount.converting.scratch import is_shared
 from bigcount.counting import methods
 from bigcount.counting.labels.grow import Grower
 from bigcount.counting.labels.maps import Maps
-from bigcount.counting.labels.pipeline import Labelling, drop_label_work
+from bigcount.counting.labels.pipeline import Labelled, Labelling, drop_label_work
 from bigcount.counting.lineage import Lineage
 from bigcount.counting.options import Options
+from bigcount.counting.plan import Measures
+from bigcount.counting.sensitivity import sensitivity
 from bigcount.counting.steps import Steps
 from bigcount.counting.summary import describe_count
 from bigcount.counting.table import Table
 from bigcount.counting.workforce import Workforce, input_block
 from bigcount.errors import BigcountError, FatalError
 from bigcount.geometry import Lengths, PerAxis, show
-from bigcount.io.results import LABELS, REGIONS, SUMMARY, TABLES, claim, summary_text
+from bigcount.io.results import LABELS, REGIONS, REPORT, SUMMARY, TABLES, claim, summary_text
 from bigcount.io.tables import WRITERS, write_sheet
 from bigcount.io.volume import Volume
+from bigcount.report.pictures import gather
+from bigcount.report.single import render_report
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -45,7 +49,7 @@ class Result:
     summary: dict[str, Any] = field(repr=False)  #: the content of ``summary.json``
     _table: Table = field(repr=False)
     _regions: list[dict[str, Any]] | None = field(repr=False)
-    _labels: "zarr.Array[Any] | None" = field(repr=False, default=None)
+    _labels: "zarr.Array[Any] | None" = field(repr=False)
 
     @functools.cached_property
     def nuclei(self) -> "pd.DataFrame":
@@ -75,19 +79,37 @@ def count_volume(
     """``estimate`` is a diameter that was estimated for several volumes together."""
     spacing_um = options.check(force.admit(volume))
     announce(volume, spacing_um, force)
-    with contextlib.ExitStack() as unless_done:
-        if is_temporary := options.labels and not out:  # labels need a disk
-            out = Path(tempfile.mkdtemp(prefix="bigcount-"))
-            unless_done.callback(shutil.rmtree, out)
+    with contextlib.ExitStack() as temporary:
+        folder = out
+        if options.labels and not out:  # labels need a disk
+            folder = Path(tempfile.mkdtemp(prefix="bigcount-"))
+            temporary.callback(shutil.rmtree, folder)
         with contextlib.ExitStack() as stack:
-            output = stack.enter_context(claim(out)) if out else None
-            result = _count(Steps(force, volume, options, output, volume.stamp(), stack), spacing_um, estimate)
-        if is_temporary:
-            weakref.finalize(result._labels, unless_done.pop_all().close)
-    return result
+            steps = Steps(
+                force, volume, options, stack.enter_context(claim(folder)) if folder else None, volume.stamp(), stack
+            )
+            found = _find(steps, spacing_um, estimate)
+            if out:
+                _publish(steps, found)
+        labels = None
+        if found.labelled:
+            labels = zarr.open_array((out / LABELS if out else found.labelled.store).absolute() / "0", mode="r")
+            weakref.finalize(labels, temporary.pop_all().close)
+    return Result(len(found.table), found.summary, found.table, found.regions, labels)
 
 
-def _count(steps: Steps, spacing_um: Lengths | None, estimate: PerAxis | None) -> Result:
+@dataclass(frozen=True, eq=False)
+class _Found:
+    table: Table
+    summary: dict[str, Any]
+    regions: list[dict[str, Any]] | None
+    labelled: Labelled | None
+    measures: Measures
+    saved: Saved | None
+    tiling: Tiling
+
+
+def _find(steps: Steps, spacing_um: Lengths | None, estimate: PerAxis | None) -> _Found:
     force, volume, options, output = steps.force, steps.volume, steps.options, steps.output
     if output and options.labels and not is_shared(force.runner, output.work.absolute()):
         raise FatalError(
@@ -143,21 +165,31 @@ def _count(steps: Steps, spacing_um: Lengths | None, estimate: PerAxis | None) -
         "block": list(input_block(plan, tiling)),
         "versions": force.versions,
     }
-    result = Result(len(table), summary, table, placed.rows if placed else None)
-    if not (output and saved):
-        return result
+    return _Found(table, summary, placed.rows if placed else None, labelled, measures, saved, tiling)
 
+
+def _publish(steps: Steps, found: _Found) -> None:
+    force, options, output, table = steps.force, steps.options, steps.output, found.table
+    assert output and found.saved
+    pictures, curve = steps.remember(
+        "report",
+        (found.saved.work, table.spacing_um),
+        lambda: (
+            gather(force.runner, steps.readable, table.parts, found.summary),
+            sensitivity(force, steps.readable, options, table.diameter_voxels, found.measures, table.parts),
+        ),
+    )
+    page = render_report(found.summary, pictures, curve, found.regions)
     files: dict[str, Callable[[Path], object] | Path] = {
         TABLES[options.table]: lambda path: WRITERS[options.table](path, table.parts()),
-        SUMMARY: lambda path: path.write_text(summary_text(summary)),
+        SUMMARY: lambda path: path.write_text(summary_text(found.summary)),
+        REPORT: lambda path: path.write_text(page, "utf-8", "replace"),
     }
-    if placed:
-        files[REGIONS] = lambda path: write_sheet(path, placed.rows)
-    output.write(files | {LABELS: labelled.store} if labelled else files)
-    saved.drop_others(tiling.block)
-    labelled.commit() if labelled else drop_label_work(output)
-    labels = zarr.open_array(output.path.absolute() / LABELS / "0", mode="r") if labelled else None
-    return replace(result, _labels=labels)
+    if rows := found.regions:
+        files[REGIONS] = lambda path: write_sheet(path, rows)
+    output.write(files | {LABELS: found.labelled.store} if found.labelled else files)
+    found.saved.drop_others(found.tiling.block)
+    found.labelled.commit() if found.labelled else drop_label_work(output)
 
 
 def _open_maps(saved: Saved, tiling: Tiling) -> Maps:

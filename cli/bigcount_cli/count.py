@@ -52,8 +52,8 @@ from bigcount_cli import options
 def count(sources: tuple[str, ...], out: Path | None, dry_run: bool, as_json: bool, **others: Any) -> None:
     """Count the nuclei in files, folders, plates or time series.
 
-    One volume gives nuclei.csv and summary.json in the output folder. Several give a folder each, and counts.csv.
-    Run the same command again to finish a count that was stopped.
+    One volume gives nuclei.csv, summary.json and report.html in the output folder. Several give a folder each, and
+    counts.csv. Run the same command again to finish a count that was stopped.
     """
     if not (out or dry_run):
         raise click.UsageError("Missing option '-o' / '--out'.")

@@ -10,6 +10,7 @@ import click
 
 import bigcount
 from bigcount_cli.adapt import adapt
+from bigcount_cli.audit import audit
 from bigcount_cli.convert import convert
 from bigcount_cli.count import count
 from bigcount_cli.demo import demo
@@ -24,7 +25,7 @@ _UNFINISHED = "before the result was written; to finish, run the same command ag
 
 
 @click.group(
-    commands=[adapt, convert, count, demo, evaluate, export, info, synth, train],
+    commands=[adapt, audit, convert, count, demo, evaluate, export, info, synth, train],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(bigcount.__version__, prog_name="bigcount")

@@ -109,6 +109,8 @@ class CheckedCupy(types.ModuleType):
 
     def asarray(self, array):
         bind("cupy.asarray", cupy.asarray, array)
+        if isinstance(array, DeviceArray):
+            return array
         moved["volumes up"] += array.ndim == 3
         return array.view(DeviceArray)
 

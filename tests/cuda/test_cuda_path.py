@@ -20,7 +20,7 @@ CALLS = {
 def emulated(root):
     if "BIGCOUNT_CUDA_API" not in os.environ:
         pytest.skip("BIGCOUNT_CUDA_API does not name a folder with CuPy, cuCIM and dask-cuda; scripts/test sets it")
-    path = os.pathsep.join([os.environ["BIGCOUNT_CUDA_API"], str(root / "tests")])
+    path = os.pathsep.join([os.environ["BIGCOUNT_CUDA_API"], str(root), str(root / "tests")])
     command = [sys.executable, root / "tests/cuda/emulate.py"]
     run = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True, timeout=300)
     assert run.returncode == 0, run.stderr
