@@ -1,6 +1,6 @@
 """Count on SLURM. The scheduler runs in this process, and each job is one worker.
 
-    pip install "bigcount[slurm]" cryptography
+    pip install ".[slurm]"
     python count_on_slurm.py /shared/brain.ome.zarr out --jobs 20
 
 If it stops, run it again: the finished blocks are in the output folder.

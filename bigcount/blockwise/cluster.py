@@ -17,9 +17,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import dask
 from distributed import Client, LocalCluster, Security
 from distributed.comm.addressing import normalize_address
-from distributed.utils import silence_logging_cmgr
+from distributed.utils import has_keyword, silence_logging_cmgr
 from distributed.versions import VersionMismatchWarning
 
 from bigcount.backend import Device, choose_device
@@ -77,7 +78,9 @@ def local_client(device: Device, workers: int | None) -> Iterator[Client]:
     try:
         if torch := sys.modules.get("torch"):  # tasks set its threads to 1, and they run in the caller's process
             stack.callback(torch.set_num_threads, torch.get_num_threads())
-        with _uninterrupted():
+        stack.callback(has_keyword.cache_clear)  # dask's cache of methods would keep a hundred closed clusters alive
+        # dask's profiler interrupts the threads a hundred times a second, for a dashboard that is not shown.
+        with _uninterrupted(), dask.config.set({"distributed.worker.profile.enabled": False}):
             cluster = stack.enter_context(_cuda_cluster(workers) if device == "cuda" else _thread_cluster(workers))
             client = stack.enter_context(Client(cluster, set_as_default=False))
         yield client

@@ -170,7 +170,8 @@ def _find(steps: Steps, spacing_um: Lengths | None, estimate: PerAxis | None) ->
 
 def _publish(steps: Steps, found: _Found) -> None:
     force, options, output, table = steps.force, steps.options, steps.output, found.table
-    assert output and found.saved
+    assert output
+    assert found.saved
     pictures, curve = steps.remember(
         "report",
         (found.saved.work, table.spacing_um),

@@ -29,7 +29,7 @@ from bigcount.counting.merge import merge_cores
 from bigcount.counting.options import Options
 from bigcount.counting.plan import Finder, Measures, Plan
 from bigcount.counting.table import to_rows
-from bigcount.counting.workforce import Workforce
+from bigcount.counting.workforce import Workforce, library_versions, require_same
 from bigcount.geometry import Box, Lengths, PerAxis
 from bigcount.io.results import Output
 from bigcount.io.volume import Volume
@@ -89,7 +89,7 @@ class Steps:
         """Return the rows of the table, and how many blocks were reused. Labels need the last two arguments."""
         if not (finder := plan.finder):
             return [], 0
-        work = functools.partial(find_in_block, finder, self.force.device, maps=maps)
+        work = functools.partial(find_in_block, finder, self.force.device, maps=maps, versions=self.force.versions)
         has_map = (lambda block: maps.path(block).exists()) if maps else None
         blocks = map_blocks(self.force.runner, lambda: self.readable, tiling, work, finder.source, saved, has_map)
         self.stack.callback(blocks.close)
@@ -118,7 +118,16 @@ class Steps:
         return self.output.remember(topic, repr((self.stamp, self.setting, key)), find)
 
 
-def find_in_block(finder: Finder, device: Device, block: Box, read: Reader, maps: Maps | None = None) -> Arrays:
+def find_in_block(
+    finder: Finder,
+    device: Device,
+    block: Box,
+    read: Reader,
+    maps: Maps | None = None,
+    versions: dict[str, str] | None = None,
+) -> Arrays:
+    if versions:  # this worker may have joined late
+        require_same(versions, library_versions())
     try:
         found = finder.find(get_backend(device), block, read, mapped=maps is not None)
     except torch.OutOfMemoryError as error:

@@ -44,9 +44,7 @@ class Workforce:
         """``auto`` means CUDA only if every worker has it, since one table must come from one kind of device."""
         answers = runner.on_each(functools.partial(_describe, device))
         devices, versions, memories = zip(*answers.values(), strict=True)
-        for name in versions[0]:
-            if len(found := sorted({each[name] for each in versions})) > 1:
-                raise FatalError(f"Workers have versions {' and '.join(found)} of {name}; install one on all of them.")
+        require_same(*versions)
         limits = [(memory, worker.threads) for worker, memory in zip(answers, memories, strict=True)]
         memory, threads = min(limits, key=lambda limit: (limit[0] - _IDLE_BYTES) / limit[1])
         return cls(runner, "cpu" if "cpu" in devices else "cuda", versions[0], memory, threads)
@@ -102,6 +100,13 @@ class Workforce:
         return _IDLE_BYTES + at_once * (max(task, window) + decoding)
 
 
+def require_same(*versions: dict[str, str]) -> None:
+    """Another version of a library may change the last bits of a convolution, and so the table."""
+    for name in versions[0]:
+        if len(found := sorted({each[name] for each in versions})) > 1:
+            raise FatalError(f"Workers have versions {' and '.join(found)} of {name}; install one on all of them.")
+
+
 def input_block(plan: Plan, tiling: Tiling) -> Shape:
     return as_shape(round(side * step) for side, step in zip(tiling.block, plan.scale.step, strict=True))
 
@@ -119,10 +124,10 @@ def _describe(asked: str, worker: Worker) -> tuple[Device, dict[str, str], int]:
     memory = min(worker.memory_limit or usable_memory(), usable_memory())
     if device == "cuda":
         memory = min(memory, torch.cuda.mem_get_info()[1])
-    return device, _versions(), memory
+    return device, library_versions(), memory
 
 
 @functools.cache
-def _versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     libraries = {name: version(name) for name in ("torch", "numpy", "scipy", "dask", "zarr")}
     return {"bigcount": bigcount.__version__, **libraries}

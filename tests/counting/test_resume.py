@@ -88,6 +88,12 @@ def test_another_release_reuses_nothing(run, store, monkeypatch):
     assert run(store) == 0
 
 
+def test_a_worker_whose_libraries_differ_from_the_first_ones_ends_the_run(store, monkeypatch):
+    monkeypatch.setattr(steps, "library_versions", lambda real=steps.library_versions: real() | {"torch": "1.0"})
+    with pytest.raises(bigcount.BigcountError, match=r"versions 1.0 and .* of torch"):
+        bigcount.count(store, diameter=10, device="cpu")
+
+
 def test_another_channel_reuses_nothing(run, tmp_path):
     zarr.create_array(tmp_path / "c.zarr", data=np.stack([IMAGE, IMAGE[::-1]]), dimension_names=list("czyx"))
     options = {"method": "objects", "threshold": 600, "block": 64}
