@@ -1,6 +1,6 @@
 """Count an OME-Zarr image on S3-compatible storage. Each task fetches only the chunks that it needs.
 
-    pip install "bigcount[s3]"
+    pip install ".[s3]"
     export AWS_ENDPOINT_URL=https://storage.example.org  # leave it out for Amazon's own
     export AWS_ACCESS_KEY_ID=... AWS_SECRET_ACCESS_KEY=...  # or FSSPEC_S3_ANON=true for a public bucket
     python count_from_s3.py s3://bucket/brain.ome.zarr out

@@ -5,6 +5,7 @@ python open_in_napari.py OUT
 """
 
 import sys
+import tempfile
 from pathlib import Path
 
 import dask.array as da
@@ -41,5 +42,6 @@ if (out / "labels.ome.zarr").exists():
     corner = np.array(summary["box"])[:, 0] * (labels.shape != image.shape)
     viewer.add_labels(lazy(labels), name="labels", scale=scale, translate=corner * scale)
 if summary["count"]:
-    viewer.open(export(out, "napari"), plugin="napari", name="nuclei", scale=scale, size=3, face_color="yellow")
+    points = export(out, "napari", Path(tempfile.mkdtemp()) / "nuclei.csv")
+    viewer.open(points, plugin="napari", name="nuclei", scale=scale, size=3, face_color="yellow")
 napari.run()

@@ -8,7 +8,6 @@ from bigcount.errors import BigcountError
 from bigcount.io.atomic import replacing
 from bigcount.io.results import Output, digest_of
 
-PAGE, RESULT = "audit.html", "audit.json"
 _SAMPLE, _WRITTEN = "audit-sample", "audit-written"
 
 

@@ -1,6 +1,7 @@
 """Reopen the image of a count, and read small pictures of it."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,8 @@ Picture = NDArray[np.float32]
 _PIECE_VOXELS = 2**24
 
 
-def reopen(counted: Counted, source: Any) -> Volume:
-    """Open the whole level that was counted, so that the table's positions index it."""
+def reopen(counted: Counted, source: Any, *, boxed: bool = False) -> Volume:
+    """Open the whole level that was counted, so that the table's positions index it; or only its box."""
     summary = counted.summary
     if source is None:
         source = summary.get("input_path") or summary["input"]
@@ -33,6 +34,8 @@ def reopen(counted: Counted, source: Any) -> Volume:
     scene = "/".join(name for name in (summary["well"], summary["scene"]) if name is not None)
     times = None if summary["timepoint"] is None else [summary["timepoint"]]
     chosen = Selection(summary["channel"], [scene] if scene else None, times, None, summary["level"], summary["axes"])
+    if boxed:
+        return open_volumes(source, replace(chosen, box=summary["box"]))[0]
     # An array of z, y and x stands for the channel and time point that were counted.
     is_chosen = getattr(source, "ndim", None) == 3 and len(summary["axes"] or "") != 3
     volume, *others = open_volumes(source, None if is_chosen else chosen)

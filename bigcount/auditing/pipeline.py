@@ -22,7 +22,8 @@ from bigcount.auditing.sampling import MOST_BOXES, Design, draw
 from bigcount.errors import BigcountError
 from bigcount.geometry import Lengths, PerAxis, as_lengths, per_axis, show
 from bigcount.io.counted import Counted
-from bigcount.io.results import claim, summary_text
+from bigcount.io.results import AUDIT_PAGE, AUDIT_RESULT, claim, summary_text
+from bigcount.report.wording import title
 
 logger = logging.getLogger("bigcount")
 
@@ -52,7 +53,12 @@ def draw_audit(
     volume, whole, count = reopen(counted, source), counted_box(counted), counted.summary["count"]
     bar = functools.partial(tqdm, unit=" boxes", disable=not progress)
     with claim(out) as output:
-        folder.require_replaceable(output, folder.PAGE)
+        folder.require_replaceable(output, AUDIT_PAGE)
+        if source is None and (stamp := output.recall("stamp")) and stamp != reopen(counted, None, boxed=True).stamp():
+            raise BigcountError(
+                f"{volume.name} has been changed or touched since it was counted; run the same count again, "
+                "or name it with --input if its voxels are the same."
+            )
         run, earlier = fingerprint(counted), folder.recall_sample(output)
         earlier = earlier if earlier and earlier.run == run else None
         seed = int(seed) if seed is not None else earlier.seed if earlier else 0
@@ -78,14 +84,14 @@ def draw_audit(
         ids = [[each.id for each in detections] for detections in found[:size]]
         sample = Sample(run, seed, voxels, grid.across, design, drawn, ids)
         about = {
-            "name": volume.name,
+            "name": title(volume.source, volume.well, volume.scene, volume.timepoint),
             "count": count,
             "spacing_um": counted.summary["spacing_um"],
-            "command": scoring_command(out.resolve()),
+            "command": scoring_command(out),
         }
-        folder.write_own(output, folder.PAGE, make_page(volume, sample, bar(views, "Reading"), found[size:], about))
+        folder.write_own(output, AUDIT_PAGE, make_page(volume, sample, bar(views, "Reading"), found[size:], about))
         folder.note_sample(output, sample)
-    return AuditPage(out / folder.PAGE, size, sum(map(len, ids)), size == len(grid), seed)
+    return AuditPage(out / AUDIT_PAGE, size, sum(map(len, ids)), size == len(grid), seed)
 
 
 def score_audit(out: str | os.PathLike[str], marks: str | os.PathLike[str]) -> Audit:
@@ -100,7 +106,7 @@ def score_audit(out: str | os.PathLike[str], marks: str | os.PathLike[str]) -> A
                 "repeat the earlier count, or draw and mark a new sample."
             )
         audit = Audit.of(sample, read_marks(Path(marks), sample), out)
-        folder.write_own(output, folder.RESULT, summary_text(audit.summary))
+        folder.write_own(output, AUDIT_RESULT, summary_text(audit.summary))
     return audit
 
 

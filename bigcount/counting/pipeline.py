@@ -189,6 +189,7 @@ def _publish(steps: Steps, found: _Found) -> None:
     if rows := found.regions:
         files[REGIONS] = lambda path: write_sheet(path, rows)
     output.write(files | {LABELS: found.labelled.store} if found.labelled else files)
+    output.note("stamp", steps.stamp)  # for an audit
     found.saved.drop_others(found.tiling.block)
     found.labelled.commit() if found.labelled else drop_label_work(output)
 

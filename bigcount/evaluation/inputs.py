@@ -11,9 +11,9 @@ import pandas as pd
 
 from bigcount.errors import BigcountError
 from bigcount.evaluation.labels import Labels, measure_labels
-from bigcount.geometry import Lengths, Shape, as_lengths, as_shape
+from bigcount.geometry import Box, Lengths, Shape, as_lengths, as_shape
 from bigcount.io.points import Points, as_points, read_points
-from bigcount.io.results import SUMMARY, TABLES
+from bigcount.io.results import LABELS, SUMMARY, TABLES
 from bigcount.io.sources import open_volume
 
 TABLE = TABLES["csv"]
@@ -29,16 +29,19 @@ class Nuclei:
     shape: Shape | None = None
     spacing_um: Lengths | None = None
     diameter_voxels: Lengths | None = None  #: that a count was made with
+    box: Box | None = None  #: where only a part of the volume was counted
 
     @property
     def name(self) -> str:
         return self.points.name
 
 
-def open_nuclei(source: Any, name: str, marker_channels: int) -> Nuclei:
-    """``name`` stands for a source that has no path."""
+def open_nuclei(source: Any, name: str, marker_channels: int, *, grown: bool = False) -> Nuclei:
+    """``name`` stands for a source that has no path. Of a count, ``grown`` takes the labels if there are any."""
     if isinstance(source, str | os.PathLike):
         path = Path(source)
+        if grown and (path / LABELS).is_dir():
+            return _open_labels(path / LABELS, str(path))
         if (path / SUMMARY).is_file():
             return _read_results(path)
         if (path / TABLE).is_file():
@@ -48,6 +51,8 @@ def open_nuclei(source: Any, name: str, marker_channels: int) -> Nuclei:
         return Nuclei(read_points(path, marker_channels))
     # A Result is known by its attributes, since its class would bring torch with it.
     if hasattr(source, "nuclei") and hasattr(source, "summary"):
+        if grown and source.labels is not None:
+            return _open_labels(source.labels, name)
         return _counted(as_points(name, source.nuclei), source.summary)
     if isinstance(source, pd.DataFrame | list | tuple) or (isinstance(source, np.ndarray) and source.ndim < 3):
         return Nuclei(as_points(name, source))
@@ -74,7 +79,8 @@ def _read_results(folder: Path) -> Nuclei:
 def _counted(points: Points, summary: dict[str, Any]) -> Nuclei:
     shape = as_shape(summary["shape"])
     spacing, diameter = (summary.get(key) and as_lengths(summary[key]) for key in ("spacing_um", "diameter_voxels"))
-    return Nuclei(points, None, shape, spacing, diameter)
+    box = Box(*map(as_shape, zip(*summary["box"], strict=True))) if "box" in summary else Box.of(shape)
+    return Nuclei(points, None, shape, spacing, diameter, None if box == Box.of(shape) else box)
 
 
 def _open_labels(source: Any, name: str) -> Nuclei:

@@ -12,7 +12,6 @@ from bigcount.evaluation.matching import Coordinates
 from bigcount.evaluation.rules import reach_of, score_centres, score_overlaps
 from bigcount.evaluation.scores import Evaluation, Pair, Score
 from bigcount.geometry import Lengths, PerAxis, Shape, as_lengths, per_axis, show
-from bigcount.io.results import LABELS
 
 logger = logging.getLogger("bigcount")
 
@@ -62,7 +61,7 @@ def evaluate(
     spacing_um = None if spacing is None else per_axis("--spacing", spacing)
     pairs = []
     for number, (found, truth) in enumerate(zip(sources[::2], sources[1::2], strict=True), 1):
-        found = open_nuclei(found, f"found {number}", marker_channels)
+        found = open_nuclei(found, f"found {number}", marker_channels, grown=rule == "mutual")
         truth = open_nuclei(truth, f"truth {number}", marker_channels)
         pairs.append(_compare(found, truth, rule, lengths, spacing_um or found.spacing_um or truth.spacing_um))
     return Evaluation(rule, tuple(pairs))
@@ -75,9 +74,11 @@ def _compare(found: Nuclei, truth: Nuclei, rule: str, diameter: Lengths | None, 
             "count the very volume that was marked."
         )
     if rule == "mutual" and not found.labels:
-        raise BigcountError(f"--rule mutual compares labels; count with --labels, and give its {LABELS} as FOUND.")
+        raise BigcountError(f"{found.name} has no labels for --rule mutual to compare; count with --labels.")
     if rule != "centre" and not truth.labels:
         raise BigcountError(f"{truth.name} has only points, which nothing overlaps; give labels, or use --rule centre.")
+    if rule != "centre" and found.box:
+        raise BigcountError(f"{found.name} was counted with --box; use --rule centre, or count the whole volume.")
     ours, theirs = found.points.voxels(spacing_um), truth.points.voxels(spacing_um)
     needs_diameter = len(ours) and len(theirs) and not (rule != "centre" and found.labels)
     voxels = _choose_diameter(found, truth, rule, diameter, spacing_um) if needs_diameter else None
@@ -89,7 +90,7 @@ def _compare(found: Nuclei, truth: Nuclei, rule: str, diameter: Lengths | None, 
     if rule != "centre" and truth.labels:
         score = score_overlaps(found.labels or ours, truth.labels, width, mutual=rule == "mutual")
     else:
-        score = score_centres(ours, theirs, truth.labels, width)
+        score = score_centres(ours, theirs, truth.labels, width, found.box)
     _remark(found, truth, score, width, spacing_um)
     return Pair(found.name, truth.name, voxels, score)
 

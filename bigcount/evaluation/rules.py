@@ -7,6 +7,7 @@ from scipy import sparse
 from bigcount.evaluation.labels import Labels
 from bigcount.evaluation.matching import Coordinates, ball_overlaps, inside, label_overlaps, most_matches, near
 from bigcount.evaluation.scores import Score
+from bigcount.geometry import Box
 
 _LEAST_REACH = 1.5  # voxels: marks are made on whole voxels, so a neighbouring one has to do
 _SPECK = 0.05
@@ -17,12 +18,19 @@ def reach_of(diameter: Coordinates) -> Coordinates:
     return np.maximum(diameter / 2, _LEAST_REACH)
 
 
-def score_centres(found: Coordinates, true: Coordinates, labels: Labels | None, diameter: Coordinates) -> Score:
-    """Match what lies in a true label or near its centre. Specks and nuclei mostly cut off count neither way."""
+def score_centres(
+    found: Coordinates, true: Coordinates, labels: Labels | None, diameter: Coordinates, box: Box | None = None
+) -> Score:
+    """Match what lies in a true label or near its centre. Specks and nuclei mostly cut off count neither way.
+
+    Nor do those centred outside the ``box`` that was counted.
+    """
     allowed, required = near(found, true, reach_of(diameter)), np.ones(len(true), bool)
     if labels and len(true):
         allowed += inside(found, labels)
         required = labels.sizes >= np.median(labels.sizes[labels.whole]) * np.where(labels.cut, _HALF, _SPECK)
+    if box:
+        required &= ((true + 0.5 >= box.start) & (true + 0.5 < box.stop)).all(axis=1)
     # One matching reaches both maxima, since extending a matching never unmatches a nucleus.
     hits = most_matches(allowed[:, required])
     excused = 0 if required.all() else most_matches(allowed) - hits

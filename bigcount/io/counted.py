@@ -40,7 +40,7 @@ class Counted:
         return self.folder / str(self.summary["table"])
 
     def parts(self, *columns: str) -> Iterator[Columns]:
-        """Yield some columns of the table, part by part. It must be as bigcount wrote it."""
+        """Yield some columns of the table, part by part. It must still have the summary's number of rows."""
         rows = 0
         try:
             for part in read_parts(self.table, list(columns)):

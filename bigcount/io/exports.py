@@ -16,7 +16,7 @@ from bigcount.errors import BigcountError
 from bigcount.io.atomic import replacing, require_outside, require_writable
 from bigcount.io.counted import Counted
 from bigcount.io.points import BRAINGLOBE_CELL, BRAINGLOBE_IMAGE, STACK_CHANNELS, STACK_PLANES
-from bigcount.io.results import WORK, digest_of
+from bigcount.io.results import WORK, digest_of, is_result
 from bigcount.io.selection import channel_names, restate_axes
 from bigcount.io.sources import open_source
 from bigcount.io.tables import Columns, write_csv
@@ -66,6 +66,8 @@ def export(
         raise BigcountError(f"{path} does not end in {suffix}, as a file for {to} must; choose another name with -o.")
     if source := counted.summary.get("input_path"):
         require_outside(path, Path(source))
+    if is_result(counted.folder, path):
+        raise BigcountError(f"{path} is a place for the count's own results; choose another name with -o.")
     require_writable(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft:

@@ -1,13 +1,16 @@
 """The output folder: one run at a time, results that appear whole, and none that replace a user's file."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
+import logging
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +23,27 @@ FORMAT_VERSION = 1
 SUMMARY, COUNTS = "summary.json", "counts.csv"
 TABLES = {"csv": "nuclei.csv", "parquet": "nuclei.parquet"}
 LABELS, REGIONS, REPORT = "labels.ome.zarr", "regions.csv", "report.html"
+AUDIT_PAGE, AUDIT_RESULT = "audit.html", "audit.json"
 WORK = ".bigcount"
 _TOTALS, _DETAILS = (SUMMARY, COUNTS, REGIONS, REPORT), (*TABLES.values(), LABELS)
 _RESULTS = _TOTALS + _DETAILS
 _LEDGER = "written"  # the SHA-256 of each result that bigcount wrote here, one a line
+logger = logging.getLogger("bigcount")
 
 
 def check_output(out: Path, *sources: Path | None) -> None:
     """Refuse a folder that cannot take a result, or where one would harm the input or the user's own files."""
     for source in sources:
         require_outside(out, source)
+        if source and is_result(out, source):
+            raise BigcountError(f"{source} would be replaced by this run; move it, or choose another folder with -o.")
     require_writable(out / WORK / _LEDGER)
     _own_results(out)
+
+
+def is_result(out: Path, path: Path) -> bool:
+    """Tell whether a count into ``out`` would take this path for one of its results."""
+    return any(path.resolve().is_relative_to(out.resolve() / name) for name in (*_RESULTS, WORK))
 
 
 @dataclass(frozen=True)
@@ -58,6 +70,8 @@ class Output:
 
         old = _own_results(self.path)
         kept = {name for name in _DETAILS if name in new and new[name] == old.get(name)}
+        if old and not kept & set(TABLES.values()):
+            self._set_audit_aside()
         for name in old:
             if name not in kept:  # moved away first, so that no half of a folder can stay
                 _remove((self.path / name).replace(self.work / f"old-{name}.partial"))
@@ -83,6 +97,14 @@ class Output:
     def note(self, topic: str, value: Any) -> None:
         text = json.dumps(value)
         (self.work / f"{topic}.note").write_text(f"{hashlib.sha256(text.encode()).hexdigest()} {text}")
+
+    def _set_audit_aside(self) -> None:
+        """Its total and its boxes are of the earlier table."""
+        if earlier := [self.path / name for name in (AUDIT_PAGE, AUDIT_RESULT) if (self.path / name).is_file()]:
+            folder = Path(tempfile.mkdtemp(prefix="earlier-audit-", dir=self.path))
+            for path in earlier:
+                path.rename(folder / path.name)
+            logger.warning("The table has changed, so its audit was moved to %s.", folder)
 
     def _draft(self, name: str, write: Callable[[Path], object]) -> Path:
         write(draft := self.work / f"{name}.partial")
@@ -150,10 +172,24 @@ def digest_of(path: Path) -> str:
         return "a link to nothing"
     if path.is_dir():
         files = sorted(file for file in path.rglob("[!.]*") if file.is_file())
-        listing = [(file.relative_to(path).as_posix(), digest_of(file)) for file in files]
-        return hashlib.sha256(repr(listing).encode()).hexdigest()
+        states = [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(Path.stat, files)]
+        names = [file.relative_to(path).as_posix() for file in files]
+        return _digest_folder(_Folder(path, tuple(names), hash(tuple(states))))
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class _Folder:
+    path: Path = field(compare=False)
+    names: tuple[str, ...]
+    state: int
+
+
+@functools.lru_cache(maxsize=2)
+def _digest_folder(folder: _Folder) -> str:
+    """A run asks several times, and labels may be many gigabytes."""
+    return hashlib.sha256(repr([(name, digest_of(folder.path / name)) for name in folder.names]).encode()).hexdigest()
 
 
 def _sync(path: Path) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from bigcount.geometry import show
 from bigcount.report.charts import number
-from bigcount.report.wording import Summary, found_nothing, shape_of
+from bigcount.report.wording import Summary, found_nothing, shape_of, unbiased_of
 
 Caution = tuple[str, str]  #: a heading, and what it means
 
@@ -55,7 +55,7 @@ def _of_geometry(summary: Summary, share_at_faces: float) -> Iterator[Caution]:
         )
     across = np.divide(shape_of(summary), diameter)
     if across.min() < _THIN and share_at_faces > _AT_FACES:
-        remedy = "Use the density without edge bias, or compare" if summary.get("unbiased") else "Compare"
+        remedy = "Use the density without edge bias, or compare" if unbiased_of(summary) else "Compare"
         yield (
             "The volume is only a few nuclei thick",
             f"It spans {across.min():.1f} diameters along {'zyx'[across.argmin()]}. Nuclei that a face cuts may be "

@@ -1,5 +1,6 @@
 """The overview of a batch."""
 
+import os
 import re
 import statistics
 from collections import defaultdict
@@ -22,7 +23,8 @@ def render_overview(rows: Sequence[Row], summaries: Sequence[Summary | None]) ->
     # A file goes by its last part, unless another has the same.
     files = {row["file"]: title(row["file"], None, None) for row in rows}
     clash = len(set(files.values())) < len(files)
-    prefixes = {file: file.removesuffix(name) * clash for file, name in files.items()}
+    shared = re.sub(r"[^/\\]*$", "", os.path.commonprefix(list(files)))
+    prefixes = {file: file.removeprefix(shared).removesuffix(name) * clash for file, name in files.items()}
 
     def name(row: Row, *, with_time: bool = True) -> str:
         timepoint = row["timepoint"] if with_time else None
@@ -35,7 +37,11 @@ def render_overview(rows: Sequence[Row], summaries: Sequence[Summary | None]) ->
         **HELPERS,
         name=name,
         counted=counted,
-        failed=[row for row in rows if row["count"] is None],
+        failed=[
+            row | {"error": row["error"].replace(row["file"], files[row["file"]])}
+            for row in rows
+            if row["count"] is None
+        ],
         methods=sorted({summary["method"] for summary in used}),
         versions=sorted({summary["versions"]["bigcount"] for summary in used}),
         plates=_plates(rows),

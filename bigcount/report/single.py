@@ -32,6 +32,7 @@ def render_report(
         {name: pictures[name] for name in ("diameter", "voxel", "places", "gallery")} | frame,
         **HELPERS,
         summary=summary,
+        unbiased=wording.unbiased_of(summary),
         pictures=pictures,
         shape=shape,
         is_cropped=pictures["places"][0]["shape"] != shape,

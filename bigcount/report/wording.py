@@ -15,9 +15,25 @@ def shape_of(summary: Summary) -> list[int]:
     return [stop - start for start, stop in summary["box"]]
 
 
+def file_name(path: str) -> str:
+    """Pages get shared, and the folders above a file may be private."""
+    return PureWindowsPath(path).name or path  # which splits at both kinds of slash
+
+
+def unbiased_of(summary: Summary) -> dict[str, Any] | None:
+    """Return the figures inside the guard zone, unless they show that the tissue does not fill the volume."""
+    inner = summary.get("unbiased")
+    is_filled = (
+        inner
+        and inner["count"] >= 10
+        and 0.6 < inner["density_per_megavoxel"] / summary["density_per_megavoxel"] < 1.25
+    )
+    return inner if is_filled else None
+
+
 def title(source: str, well: str | None, scene: str | None, timepoint: int | None = None) -> str:
     parts = {"well": well, "scene": scene, "time point": timepoint}
-    name = PureWindowsPath(source).name or source  # which splits at both kinds of slash
+    name = file_name(source)
     return ", ".join([name, *(f"{kind} {value}" for kind, value in parts.items() if value is not None)])
 
 
@@ -25,7 +41,7 @@ def settings(summary: Summary) -> dict[str, str]:
     spacing, model, levels = summary["spacing_um"], summary["model"], summary["intensity"]
     is_part = shape_of(summary) != summary["shape"]
     rows = {
-        "Input": summary["input"],
+        "Input": file_name(summary["input"]),
         "Channel": summary["channel"],
         "Shape (z, y, x)": f"{show(summary['shape'])} voxels of {summary['dtype']}",
         "Pyramid level": summary["level"],
@@ -34,7 +50,7 @@ def settings(summary: Summary) -> dict[str, str]:
         "Nucleus diameter": _diameter(summary),
         "Method": _METHODS[summary["method"]],
         "Threshold": "none" if summary["threshold"] is None else f"{summary['threshold']:.6g}",
-        "Model": model and f"{model['path'] or 'shipped'}, SHA-256 {model['sha256'][:12]}",
+        "Model": model and f"{file_name(model['path'] or 'shipped')}, SHA-256 {model['sha256'][:12]}",
         "Intensity": levels and f"background {levels['background']:.5g}, nucleus {levels['nucleus']:.5g}",
         "Device": summary["device"],
         "Versions": ", ".join(f"{name} {version}" for name, version in summary["versions"].items()),
@@ -43,7 +59,7 @@ def settings(summary: Summary) -> dict[str, str]:
 
 
 def methods_paragraph(summary: Summary, *, has_regions: bool) -> str:
-    spacing, unbiased = summary["spacing_um"], summary.get("unbiased")
+    spacing, unbiased = summary["spacing_um"], unbiased_of(summary)
     sentences = [
         f"Nuclei were counted with bigcount {summary['versions']['bigcount']} in "
         + (f"channel {summary['channel']} of " if summary["channel"] else "")
@@ -52,7 +68,7 @@ def methods_paragraph(summary: Summary, *, has_regions: bool) -> str:
         + (f", taken from a larger image at {_box(summary)}" if shape_of(summary) != summary["shape"] else "")
         + (f", at level {summary['level']} of the image pyramid" if summary["level"] else "")
         + ".",
-        summary["diameter"] and f"The typical nucleus diameter was {_diameter(summary)}.",
+        summary["method"] != "objects" and f"The typical nucleus diameter was {_diameter(summary)}.",
         _detection(summary),
         summary.get("labels") and "Each detection was grown to a whole nucleus and measured.",
         has_regions and "Each nucleus was assigned to the region that holds its centre.",

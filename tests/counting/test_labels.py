@@ -1,3 +1,4 @@
+import functools
 import gc
 import json
 import shutil
@@ -181,3 +182,23 @@ def test_regions_and_labels_reach_the_table_and_the_files(count, tmp_path):
     assert table.region.tolist() == np.select([table.x < 49.5, table.x > 99.5], [3, 9]).tolist()
     assert regions["count"].tolist() == result.regions["count"].tolist() == [36, 36, 36]
     assert regions.name.fillna("").tolist() == ["'=left", "", "unassigned"]
+
+
+def test_labels_that_are_an_input_are_not_removed(count, tmp_path):
+    count(IMAGE[:16], diameter=10, labels=True, out=tmp_path)
+    with pytest.raises(bigcount.BigcountError, match="would be replaced"):
+        count(IMAGE[:16], diameter=10, regions=tmp_path / "labels.ome.zarr", out=tmp_path)
+    with pytest.raises(bigcount.BigcountError, match="own results"):
+        bigcount.export(tmp_path, "napari", tmp_path / "regions.csv")
+    assert bigcount.evaluate(tmp_path, tmp_path / "labels.ome.zarr", rule="mutual").overall.matched == 54
+
+
+def test_another_runs_labels_are_not_taken_for_this_ones(count, tmp_path):
+    zarr.create_array(tmp_path / "in", data=IMAGE[:16])
+    run = functools.partial(count, tmp_path / "in", method="objects", labels=True, out=tmp_path / "out")
+    run(threshold=400)
+    (tmp_path / "out/labels.ome.zarr").rename(tmp_path / "backup")
+    expected = run(threshold=1000).labels.compute()
+    shutil.rmtree(tmp_path / "out/labels.ome.zarr")
+    (tmp_path / "backup").rename(tmp_path / "out/labels.ome.zarr")
+    np.testing.assert_array_equal(run(threshold=1000).labels, expected)

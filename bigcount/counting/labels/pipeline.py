@@ -31,7 +31,7 @@ from bigcount.counting.workforce import Workforce
 from bigcount.geometry import Box, Shape, as_lengths
 from bigcount.io.atomic import replacing
 from bigcount.io.ome_writer import Placement, Pyramid, create_levels, multiscales, write_group
-from bigcount.io.results import LABELS, Output
+from bigcount.io.results import LABELS, Output, digest_of
 from bigcount.io.tables import Columns
 from bigcount.io.volume import Volume
 
@@ -76,7 +76,7 @@ class Labelling:
             sums.flush()
 
         def commit() -> None:
-            self.output.note("labels", [key, zlib.crc32(sums.data)])
+            self.output.note("labels", self._receipt(folder, sums))
             for journal in folder.glob("*.blocks"):
                 journal.unlink()
 
@@ -86,10 +86,12 @@ class Labelling:
     def _earlier_sums(self, folder: Path) -> NDArray[np.float64] | None:
         with contextlib.suppress(EOFError, OSError, ValueError):
             sums: NDArray[np.float64] = np.load(folder / "sums.npy", "r")
-            noted = [folder.name.removeprefix(_PREFIX), zlib.crc32(sums.data)]
-            if (self.output.path / LABELS).is_dir() and self.output.recall("labels") == noted:
+            if self.output.recall("labels") == self._receipt(folder, sums):
                 return sums
         return None
+
+    def _receipt(self, folder: Path, sums: NDArray[np.float64]) -> list[object]:
+        return [folder.name, zlib.crc32(sums.data), digest_of(self.output.path / LABELS)]
 
     def _write(self, store: Path, channels: list[Volume], sums: NDArray[np.float64]) -> None:
         volume, spacing_um = self.volume, self.table.spacing_um
