@@ -177,7 +177,7 @@ class Runner:
                 return list(self._finish(sending, lambda: self.workers))
             except OSError as error:  # the worker died as the data arrived
                 self._seen_at, cause = -math.inf, error
-                self.workers
+                self.workers  # noqa: B018
         raise _lost(cause) from cause
 
     def _list_workers(self) -> list[Worker]:

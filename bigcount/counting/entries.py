@@ -82,7 +82,7 @@ def name_folders(entries: list[Entry], out: Path | None = None) -> list[str]:
 
 
 def _names(entry: Entry) -> Iterator[str]:
-    *parents, file = (PurePath(entry.source) if is_url(entry.source) else Path(os.path.abspath(entry.source))).parts
+    *parents, file = (PurePath(entry.source) if is_url(entry.source) else Path(os.path.abspath(entry.source))).parts  # noqa: PTH100
     within = [entry.well, entry.scene, None if entry.timepoint is None else f"t{entry.timepoint:04}"]
     for depth in range(max(len(parents), 1)):
         # With its dot, a file called summary.json would name a folder that takes a result's place.

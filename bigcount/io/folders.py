@@ -133,7 +133,7 @@ def _is_image(path: Path) -> bool:
             return bool(find_set(path).members)
         if reader:
             return True
-    return is_named_as_image(path) or is_foreign(path) or not os.path.exists(path)
+    return is_named_as_image(path) or is_foreign(path) or not os.path.exists(path)  # noqa: PTH110 (it never raises)
 
 
 def _as_slice(path: Path) -> Image | BigcountError | None:

@@ -39,7 +39,7 @@ def _stat(paths: list[str]) -> list[Entry]:
     entries: list[Entry] = []
     for path in paths:
         try:
-            status = os.stat(path)
+            status = os.stat(path)  # noqa: PTH116  (a Path for each of millions of chunks costs more than the call)
         except FileNotFoundError:
             continue
         entries.append((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns))

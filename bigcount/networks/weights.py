@@ -92,7 +92,7 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})["bigcount"])
             found, version = header["kind"], int(header["format_version"])
-            tensors = {name: file.get_tensor(name) for name in file.keys()}
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         raise not_usable(path, kind) from error
     if found != kind or not _finite(tensors):

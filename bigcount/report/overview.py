@@ -23,7 +23,7 @@ def render_overview(rows: Sequence[Row], summaries: Sequence[Summary | None]) ->
     # A file goes by its last part, unless another has the same.
     files = {row["file"]: title(row["file"], None, None) for row in rows}
     clash = len(set(files.values())) < len(files)
-    shared = re.sub(r"[^/\\]*$", "", os.path.commonprefix(list(files)))
+    shared = re.sub(r"[^/\\]*$", "", os.path.commonprefix(list(files)))  # noqa: RUF071
     prefixes = {file: file.removeprefix(shared).removesuffix(name) * clash for file, name in files.items()}
 
     def name(row: Row, *, with_time: bool = True) -> str:

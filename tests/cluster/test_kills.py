@@ -29,7 +29,7 @@ def test_twenty_kills_each_end_in_the_identical_table(site, job):
         start = job.start if victim == "local" else job.join
         blocks = chance.randrange(1, job.sample.blocks)
         run = start(slow_disk=0.05 * (phase == "results"))
-        until(lambda: not run.is_alive() or reached(job, blocks))
+        until(lambda: not run.is_alive() or reached(job, blocks))  # noqa: B023
         time.sleep(chance.uniform(0, longest))
         if victim == "worker":
             workers.pop(chance.randrange(2)).kill()
