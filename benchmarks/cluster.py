@@ -2,11 +2,9 @@
 
 import argparse
 import contextlib
-import json
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +13,7 @@ from pathlib import Path
 import psutil
 import zarr
 from distributed import Client
-from timing import count
+from timing import count, run_parts
 from volumes import write_dense_volume
 
 import bigcount
@@ -80,17 +78,7 @@ def cost(folder: Path, args: argparse.Namespace) -> dict:
     return {"blocks": blocks, "seconds": round(seconds, 1), "scheduler_ms": scheduler_ms, "client_ms": client_ms}
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (throughput, cost)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
-    parser.add_argument("--shape", type=int, nargs=3, default=[1024, 1024, 512], help="z a multiple of 256")
-    parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
-    for name in args.parts:
-        with tempfile.TemporaryDirectory() as folder:
-            print(json.dumps({name: parts[name](Path(folder), args)}, indent=2), flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", type=int, nargs=3, default=[1024, 1024, 512], help="z a multiple of 256")
+    run_parts((throughput, cost), parser)

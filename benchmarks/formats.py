@@ -3,9 +3,7 @@
 import argparse
 import functools
 import itertools
-import json
 import shutil
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +34,8 @@ def count(source: Path, args: argparse.Namespace) -> timing.Run:
     return timing.count(source, "--diameter", args.diameter, "--device", args.device, folder=args.folder)
 
 
-def against_zarr(volume: Path, args: argparse.Namespace) -> dict:
+def against_zarr(folder: Path, args: argparse.Namespace) -> dict:
+    volume = _write_volume(folder, args)
     inputs = {"zarr": volume}
     inputs |= {c: write_tiff(volume.with_name(f"{c}.tif"), volume, args.shape, c) for c in args.compressions}
     report = timing.in_turns(
@@ -45,7 +44,8 @@ def against_zarr(volume: Path, args: argparse.Namespace) -> dict:
     return report | {"times_zarr": {name: timing.ratio(report, name, "zarr") for name in args.compressions}}
 
 
-def large(volume: Path, args: argparse.Namespace) -> dict:
+def large(folder: Path, args: argparse.Namespace) -> dict:
+    volume = _write_volume(folder, args)
     report, store = {}, volume.with_name("large.ome.zarr")
     for compression in args.compressions:
         stack = write_tiff(volume.with_name("large.tif"), volume, args.large_shape, compression)
@@ -55,37 +55,28 @@ def large(volume: Path, args: argparse.Namespace) -> dict:
     return report
 
 
-def batch(volume: Path, args: argparse.Namespace) -> dict:
+def batch(folder: Path, args: argparse.Namespace) -> dict:
     """Small stacks in one command, against one command each."""
-    array, folder = zarr.open_array(volume, mode="r"), volume.with_name("stacks")
-    folder.mkdir()
+    array, stacks = zarr.open_array(_write_volume(folder, args), mode="r"), folder / "stacks"
+    stacks.mkdir()
     for index, box in enumerate(itertools.islice(itertools.cycle(Box.of(array.shape).split(_STACK)), args.stacks)):
-        tifffile.imwrite(folder / f"{index}.tif", array[box.slices])
-    together = count(folder, args).seconds
-    apart = sum(count(stack, args).seconds for stack in folder.iterdir())
+        tifffile.imwrite(stacks / f"{index}.tif", array[box.slices])
+    together = count(stacks, args).seconds
+    apart = sum(count(stack, args).seconds for stack in stacks.iterdir())
     return {"together": round(together, 1), "apart": round(apart, 1), "share": round(together / apart, 3)}
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (against_zarr, large, batch)}
+def _write_volume(folder: Path, args: argparse.Namespace) -> Path:
+    write_dense_volume(folder / "volume.zarr", tuple(args.shape), args.diameter)
+    return folder / "volume.zarr"
+
+
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--shape", type=int, nargs=3, default=[512] * 3, help="multiples of 128")
     parser.add_argument("--large-shape", type=int, nargs=3, default=[512, 2048, 2048], help="z a multiple of 64")
     parser.add_argument("--compressions", nargs="+", choices=["raw", "zlib", "lzw"], default=["raw", "zlib"])
     parser.add_argument("--diameter", type=float, default=10)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--repeats", type=int, default=3, help="of the comparison with zarr")
     parser.add_argument("--stacks", type=int, default=100)
-    parser.add_argument("--folder", help="a disk with room for three times the large stack")
-    args = parser.parse_args()
-
-    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        volume = Path(folder) / "volume.zarr"
-        write_dense_volume(volume, tuple(args.shape), args.diameter)
-        for name in args.parts:
-            print(json.dumps({name: parts[name](volume, args)}, indent=2), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    timing.run_parts((against_zarr, large, batch), parser)

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import json
 import tempfile
 import time
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 import zarr
-from timing import bigcount, count, in_turns, ratio, summarise
+from timing import bigcount, count, in_turns, ratio, run_parts, summarise
 from volumes import write_dense_volume
 
 from bigcount.blockwise.cluster import Cluster
@@ -98,16 +97,5 @@ def _timed(step: Callable, spent: list[float]) -> Callable:
     return run
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (size, background, extras)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
-    parser.add_argument("--repeats", type=int, default=3, help="of all but the large volume")
-    args = parser.parse_args()
-    for name in args.parts:
-        with tempfile.TemporaryDirectory() as folder:
-            print(json.dumps({name: parts[name](Path(folder), args)}, indent=2), flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts((size, background, extras), argparse.ArgumentParser(description=__doc__))

@@ -1,12 +1,15 @@
 """Time whole commands as fresh processes, and watch their memory."""
 
+import argparse
 import contextlib
+import json
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -54,6 +57,18 @@ def summarise(*runs: Run) -> dict:
         "peak_gib": round(max(run.peak_bytes for run in runs) / 2**30, 2),
         "count": runs[0].count,
     }
+
+
+def run_parts(parts: Sequence[Callable[[Path, argparse.Namespace], dict]], parser: argparse.ArgumentParser) -> None:
+    """Run those of a benchmark's parts that ``--parts`` names, each in a new folder, and print their figures."""
+    named = {part.__name__: part for part in parts}
+    parser.add_argument("--parts", nargs="+", choices=list(named), default=list(named))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--folder", help="a disk with room for the volumes")
+    args = parser.parse_args()
+    for name in args.parts:
+        with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+            print(json.dumps({name: named[name](Path(folder), args)}, indent=2), flush=True)
 
 
 def ratio(report: dict[str, dict], one: str, other: str, key: str = "median_seconds") -> float:

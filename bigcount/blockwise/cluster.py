@@ -18,9 +18,10 @@ from pathlib import Path
 from typing import Any
 
 import dask
+import distributed.core
 from distributed import Client, LocalCluster, Security
 from distributed.comm.addressing import normalize_address
-from distributed.utils import has_keyword, silence_logging_cmgr
+from distributed.utils import silence_logging_cmgr
 from distributed.versions import VersionMismatchWarning
 
 from bigcount.backend import Device, choose_device
@@ -78,7 +79,7 @@ def local_client(device: Device, workers: int | None) -> Iterator[Client]:
     try:
         if torch := sys.modules.get("torch"):  # tasks set its threads to 1, and they run in the caller's process
             stack.callback(torch.set_num_threads, torch.get_num_threads())
-        stack.callback(has_keyword.cache_clear)  # dask's cache of methods would keep a hundred closed clusters alive
+        stack.callback(_forget_closed_clusters)
         # dask's profiler interrupts the threads a hundred times a second, for a dashboard that is not shown.
         with _uninterrupted(), dask.config.set({"distributed.worker.profile.enabled": False}):
             cluster = stack.enter_context(_cuda_cluster(workers) if device == "cuda" else _thread_cluster(workers))
@@ -110,6 +111,13 @@ def _uninterrupted() -> Iterator[None]:
             yield
         finally:
             restore()
+
+
+def _forget_closed_clusters() -> None:
+    """dask caches what it has learnt of its servers' methods without limit, which keeps every server alive."""
+    for function in list(vars(distributed.core).values()):
+        if hasattr(function, "cache_clear"):
+            function.cache_clear()
 
 
 def _thread_cluster(workers: int | None) -> LocalCluster:

@@ -35,6 +35,7 @@ _TRIAL_SIDE, _TRIAL_INPUT, _MOST_TRIALS = 128, 384, 64
 _ROW_BYTES = {"csv": (50, 80), "parquet": (14, 24)}  # without and with µm
 _SAVED_BYTES = 55  # for each nucleus, among the finished blocks
 _LABEL_BYTES, _LABEL_TIME = 600, 0.8  # for each nucleus, with the work files; and as a share of the count
+_REPORT_BYTES = 5 * 10**6
 _FINE_ENOUGH = 9  # voxels across a nucleus; the shipped model sees no more
 logger = logging.getLogger("bigcount")
 
@@ -91,7 +92,11 @@ def forecast_entries(force: Workforce, entries: list[Entry], options: Options, o
         "worker_bytes_available": force.memory,
         "nuclei": sum(each.nuclei for each in planned),
         "client_bytes": max(each.nuclei for each in planned) * ROW.itemsize,
-        "output_bytes": sum(each.nuclei * (row_bytes[bool(each.spacing_um)] + other_bytes) for each in planned),
+        "output_bytes": sum(
+            each.nuclei * (row_bytes[bool(each.spacing_um)] + other_bytes)
+            + min(math.prod(each.volume.shape) + 2**18, _REPORT_BYTES)
+            for each in planned
+        ),
         "scratch_bytes": max(staging_bytes(each.volume) for each in known.values()),
         "output_bytes_available": out and _free_bytes(out),
         "seconds": sum(each.work for each in planned)

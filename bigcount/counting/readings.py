@@ -23,6 +23,7 @@ _NOISE_FLOOR = 80  # the least height of the scale, in the same unit
 class Reading:
     voxels: int
     dark: float  #: the level of the darkest places
+    bright: float  #: and of the brightest
     noise: float  #: σ of the noise, averaged over one nucleus
     blobs: Blobs
 
@@ -67,9 +68,10 @@ def noise_in(windows: list[Window]) -> float:
 def background_noise(windows: list[Window]) -> list[list[float]]:
     """Return rising levels of background, and the least that the same σ is at each, to be interpolated.
 
-    Only windows without nuclei can tell, since detail passes for noise. Below the darkest of them nothing is known.
+    Only windows without nuclei can tell, since detail passes for noise. A window's noise may all come from its
+    brightest part, and below the darkest such part nothing is known.
     """
-    quiet = sorted((r.dark, r.noise) for r in _readings(windows) if r.voxels and not r.blobs.raised())
+    quiet = sorted((r.bright, r.noise) for r in _readings(windows) if r.voxels and not r.blobs.raised())
     if not quiet:
         return [[0.0], [0.0]]
     groups = np.array_split(np.array(quiet), min(len(quiet), _NOISE_LEVELS))
@@ -120,7 +122,7 @@ def _read(voxels: NDArray[Any], usable: NDArray[np.bool_], diameter: Lengths, st
     counts, sums = _bin(usable, bins), _bin(voxels if usable.all() else np.where(usable, voxels, 0), bins)
     present = counts > math.prod(bins) / 2
     if not present.any():
-        return Reading(0, 0, 0, NO_BLOBS)
+        return Reading(0, 0, 0, 0, NO_BLOBS)
 
     def smooth(sigma: float) -> NDArray[np.float64]:
         total, weight = (
@@ -139,8 +141,8 @@ def _read(voxels: NDArray[Any], usable: NDArray[np.bool_], diameter: Lengths, st
     # The second term is the resolution of float32, in which the model sees the image.
     least = _SIGNIFICANT * noise + 1e-6 * abs(level)
     blobs = find_blobs(np.where(present, level, np.nan), contrast, least, across)
-    dark = float(np.quantile(level[present], 0.05))
-    return Reading(int(counts.sum()), dark, noise, replace(blobs, places=blobs.places * bins + start))
+    dark, bright = np.quantile(level[present], (0.05, 0.95)).tolist()
+    return Reading(int(counts.sum()), dark, bright, noise, replace(blobs, places=blobs.places * bins + start))
 
 
 def _white_noise(image: NDArray[np.float64]) -> float:

@@ -38,7 +38,7 @@ def render_overview(rows: Sequence[Row], summaries: Sequence[Summary | None]) ->
         name=name,
         counted=counted,
         failed=[
-            row | {"error": row["error"].replace(row["file"], files[row["file"]])}
+            row | {"error": str(row["error"]).replace(row["file"], files[row["file"]])}
             for row in rows
             if row["count"] is None
         ],

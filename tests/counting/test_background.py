@@ -72,8 +72,8 @@ def test_the_generator_runs_only_near_nuclei(count, monkeypatch, no_rule, diamet
 
 
 def test_noise_is_judged_at_each_level_of_the_background(count, monkeypatch, no_rule):
-    """A dark specimen with dim nuclei lies in a bright medium, which is shaded."""
-    shape, medium = (64, 192, 256), np.linspace(2000, 4000, 256)
+    """A dark specimen with dim nuclei lies in a bright medium."""
+    shape, medium = (64, 192, 256), 3000
     specimen = ndimage.gaussian_filter(np.pad(np.ones((84, 84)), ((0, 108), (0, 172))), 4, mode="nearest")
     bright, dim = scattered((64, 64, 32)), np.add(scattered((64, 64, 32), pitch=20), (0, 0, 34))
     light = medium + (10 - medium) * specimen + balls(shape, bright, background=0, brightness=300, noise=0)
@@ -85,6 +85,14 @@ def test_noise_is_judged_at_each_level_of_the_background(count, monkeypatch, no_
     no_rule()
     assert with_rule.count == count(image, diameter=10).count == 41
     assert run <= (len(tiles) - run) / 2
+
+
+def test_shaded_photon_noise_is_background(count, monkeypatch):
+    tiles, forward = [], FoldedGenerator.forward
+    monkeypatch.setattr(FoldedGenerator, "forward", lambda self, tile: tiles.append(1) or forward(self, tile))
+    light = balls((64, 192, 256), scattered((40, 40, 40)), background=0, noise=0) + np.linspace(100, 300, 256)
+    assert count(np.random.default_rng(0).poisson(light), diameter=10).count == 8
+    assert len(tiles) <= 3  # of 12
 
 
 def test_the_rule_changes_no_row_in_real_tissue(count, data, no_rule):

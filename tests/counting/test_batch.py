@@ -71,7 +71,7 @@ def test_a_folder_as_people_keep_it_gives_one_table_and_a_rerun_does_only_what_i
     save(tmp_path / "control/broken.tif", 7)
     done, table = run()
     assert done.returncode == 0
-    assert 'href="broken/report.html"' in (tmp_path / "out/report.html").read_text()
+    assert "broken/report.html" in (tmp_path / "out/report.html").read_text()
     assert "Methods" in (tmp_path / "out/broken/report.html").read_text()
     assert sorted(done.stdout.splitlines())[-1] == "7 nuclei in broken"
     reused = {

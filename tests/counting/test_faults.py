@@ -71,7 +71,7 @@ def test_nuclei_on_a_ramp_give_one_table_for_any_block(count):
 @pytest.mark.parametrize("method", ["gan", *BASELINES])
 def test_a_constant_volume_gives_a_table_with_only_its_header(count, tmp_path, value, method):
     assert count(np.full((40, 50, 60), value), diameter=10, method=method, out=tmp_path).count == 0
-    assert (tmp_path / "nuclei.csv").read_text() == "id,z,y,x,score,touches_face\n"
+    assert (tmp_path / "nuclei.csv").read_text() == "id,z,y,x,score,core_voxels,touches_face\n"
 
 
 def test_one_occupied_block_of_27(count):

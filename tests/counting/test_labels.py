@@ -133,9 +133,10 @@ def test_labels_resume_and_follow_their_input(count, tmp_path, small_shards, mon
             run()
     assert [path.name for path in out.iterdir()] == [".bigcount"]
     with monkeypatch.context() as patch:
+        patch.setattr(pipeline, "write_onward", None)  # no shard is made again
+        assert run() == (*expected, 6)
         patch.delattr(StoredVoxels, "__getitem__")
-        patch.setattr(pipeline, "write_coarser_levels", lambda *_: None)
-        assert run() == run() == (*expected, 6)
+        assert run() == (*expected, 6)
     shutil.rmtree(out / "labels.ome.zarr")
     next(out.glob(".bigcount/*.files/0-0-0")).unlink()
     assert run() == (*expected, 5)

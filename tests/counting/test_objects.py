@@ -39,7 +39,7 @@ def test_the_limits_of_intensity_size_and_faces_are_fijis(count):
     image[7, 7, 11:21] = 49
     image[10, 10, 11:32] = 200
     result = count(image, method="objects", threshold=50, block=16)
-    assert result.nuclei.to_numpy().tolist() == [[1, 1, 1, 15.5, 1, False]]
+    assert result.nuclei.to_numpy().tolist() == [[1, 1, 1, 15.5, 1, 10, False]]
 
 
 def test_the_summary_gives_otsus_threshold_and_no_diameter_or_model(count):

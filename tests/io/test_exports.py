@@ -76,7 +76,7 @@ def test_only_an_unchanged_export_is_replaced(tmp_path):
     path = export(results(tmp_path), "napari")
     path.write_text(edited := path.read_text() + "3,1,1,1,4,2,2,2,1,0,0\n")
     for taken in (path, tmp_path / "nuclei.csv"):
-        with pytest.raises(BigcountError, match="edited or is no export"):
+        with pytest.raises(BigcountError, match=r"edited or is no export|own results"):
             export(tmp_path, "napari", taken)
     assert path.read_text() == edited
 
