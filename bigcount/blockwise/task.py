@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import pickle
 import platform
 import socket
@@ -10,6 +11,7 @@ from typing import Any
 
 import bigcount
 from bigcount.errors import BigcountError, FatalError
+from bigcount.heap import reuse_freed_memory
 
 
 def release() -> str:
@@ -32,6 +34,9 @@ def run(expected: str, function: list[bytes], argument: bytes, *parts: Any) -> A
             f"A worker on {socket.gethostname()} has {release()}, but this is {expected}; "
             "install the same version everywhere, and restart the workers."
         )
+    # dask's nanny starts workers with this setting, under which counting takes nearly twice as long.
+    if os.environ.get("MALLOC_TRIM_THRESHOLD_") == "65536":
+        reuse_freed_memory()
     try:
         return _load(*function)(pickle.loads(argument), *parts)
     except (BigcountError, ImportError, MemoryError, OSError) as error:
