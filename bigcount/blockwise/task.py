@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import bigcount
+from bigcount.blockwise.heap import reuse_freed_memory
 from bigcount.errors import BigcountError, FatalError
-from bigcount.heap import reuse_freed_memory
 
 
 def release() -> str:

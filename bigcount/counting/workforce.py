@@ -25,6 +25,7 @@ from bigcount.io.volume import Volume
 
 _IDLE_BYTES = 600 * 2**20  # a process with the libraries loaded
 _LABELLING_BYTES = 600 * 2**20  # for a shard of labels
+_WITH_FREED = 1.3  # the allocator keeps some of what a task has freed
 _CHUNKS_AT_ONCE = 10  # that zarr decodes for one read
 _MOST_BLOCKS = 10**7
 logger = logging.getLogger("bigcount")
@@ -97,7 +98,7 @@ class Workforce:
         window = survey_bytes(volume.shape, plan.diameter_voxels or USUAL_DIAMETER, volume.dtype.itemsize)
         if plan.is_labelled:
             task = max(task + 4 * block.size, min(_LABELLING_BYTES, 100 * math.prod(tiling.shape)))
-        return _IDLE_BYTES + at_once * (max(task, window) + decoding)
+        return _IDLE_BYTES + at_once * (max(round(_WITH_FREED * task), window) + decoding)
 
 
 def require_same(*versions: dict[str, str]) -> None:

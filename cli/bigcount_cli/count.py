@@ -58,9 +58,7 @@ def count(sources: tuple[str, ...], out: Path | None, dry_run: bool, as_json: bo
     if not (out or dry_run):
         raise click.UsageError("Missing option '-o' / '--out'.")
     from bigcount.counting.api import Job
-    from bigcount.heap import reuse_freed_memory
 
-    reuse_freed_memory()
     job = Job.prepare(sources, out, others | {"progress": True})
     if dry_run:
         plan = job.forecast()

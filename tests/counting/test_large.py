@@ -144,7 +144,7 @@ print(json.dumps([summary, int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/pro
     run = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, check=True)
     (summary, peak_kib), plan = json.loads(run.stdout), bigcount.forecast(tmp_path / "in", **options)
     assert (plan["blocks"], plan["block"]) == (summary["blocks"], summary["block"])
-    assert plan["worker_bytes"] / 2 < peak_kib * 1024 < plan["worker_bytes"]
+    assert plan["worker_bytes"] / 3 < peak_kib * 1024 < plan["worker_bytes"]
     assert sum(path.stat().st_size for path in (tmp_path / "out").rglob("*")) < plan["output_bytes"]
 
 
@@ -152,19 +152,19 @@ def test_default_blocks_shrink_to_fit_and_a_plan_that_cannot_is_refused_with_bot
     zarr.create_array(tmp_path, shape=(2048,) * 3, chunks=(64, 64, 64), dtype="uint16")
     with (
         LocalCluster(
-            n_workers=1, threads_per_worker=1, memory_limit="900MiB", dashboard_address="127.0.0.1:0"
+            n_workers=1, threads_per_worker=1, memory_limit="950MiB", dashboard_address="127.0.0.1:0"
         ) as small,
         Client(small) as client,
     ):
         plan = bigcount.forecast(tmp_path, diameter=9, client=client, device="cpu")
-        assert plan["worker_bytes"] <= plan["worker_bytes_available"] == 900 * 2**20
+        assert plan["worker_bytes"] <= plan["worker_bytes_available"] == 950 * 2**20
         assert plan["blocks"] > 8**3
         assert bigcount.forecast(tmp_path, method="objects", client=client, device="cpu")["block"] == [64, 128, 128]
         monkeypatch.delattr(StoredVoxels, "__getitem__")
         with pytest.raises(bigcount.BigcountError, match="more memory"):  # for the survey's windows
             bigcount.count(tmp_path, diameter=140, client=client, device="cpu")
         for call in (bigcount.forecast, bigcount.count):
-            with pytest.raises(bigcount.BigcountError, match=r"needs \d\.\d+ GiB .* has 900.00 MiB; .*smaller --block"):
+            with pytest.raises(bigcount.BigcountError, match=r"needs \d\.\d+ GiB .* has 950.00 MiB; .*smaller --block"):
                 call(tmp_path, method="objects", threshold=1, block=256, client=client, device="cpu")
 
 

@@ -1,4 +1,4 @@
-"""Keep freed memory for the next tile, in a process that is there to count."""
+"""Let a worker keep freed memory for its next tile."""
 
 import ctypes
 import functools
