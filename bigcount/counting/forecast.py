@@ -27,6 +27,7 @@ from bigcount.counting.steps import find_in_block
 from bigcount.counting.survey import USUAL_DIAMETER
 from bigcount.counting.table import ROW
 from bigcount.counting.workforce import Workforce, input_block
+from bigcount.errors import BigcountError
 from bigcount.geometry import Box, Lengths, PerAxis, as_lengths, as_shape
 from bigcount.io.volume import Volume
 
@@ -64,14 +65,19 @@ def forecast_entries(force: Workforce, entries: list[Entry], options: Options, o
     if options.estimates_diameter:
         diameters = share_diameters(force, entries, options, None, hurry=True)
     known: dict[str, _Planned] = {}
-    planned = []
+    planned, refusals = [], []
     for entry, diameter in zip(entries, diameters, strict=True):
-        if not (volume := entry.volume):
-            logger.warning("Left out: %s", entry.error)
-            continue
-        kind = repr((volume.shape, volume.dtype, volume.chunks, entry.spacing_um, diameter))
-        known[kind] = known.get(kind) or _plan(force, entry, options, diameter)
-        planned.append(known[kind])
+        try:
+            volume = entry.require()
+            kind = repr((volume.shape, volume.dtype, volume.chunks, entry.spacing_um, diameter))
+            known[kind] = known.get(kind) or _plan(force, entry, options, diameter)
+            planned.append(known[kind])
+        except BigcountError as error:
+            refusals.append(error)
+    if not planned:
+        raise refusals[0]
+    for refusal in refusals:
+        logger.warning("Left out: %s", refusal)
 
     largest = max(planned, key=lambda each: each.work)
     announce(largest.volume, largest.spacing_um, force)

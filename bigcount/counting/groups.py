@@ -40,8 +40,8 @@ def share_diameters(
     for name, members in sorted(groups.items(), key=lambda group: (not settled[group[0]], -len(group[1]))):
         if not (diameter := settled[name]):
             diameter, sources = _estimate(force, members, options, hurry)
-            if members[0].spacing_um:
-                diameter = next((d for d in in_um if not diameter or _alike(d, diameter)), diameter)
+            if diameter and members[0].spacing_um:
+                diameter = next((d for d in in_um if _alike(d, diameter)), diameter)
             if output and sources:
                 output.note(_topic(name), [_setting(options), sources, diameter])
         if diameter and members[0].spacing_um:

@@ -164,6 +164,26 @@ def test_a_volume_that_fails_when_it_is_read_or_whose_result_was_edited_gets_its
     assert (tmp_path / "out/b/nuclei.csv").read_text() == "mine"
 
 
+def test_a_volume_that_suits_no_shared_diameter_is_left_out_of_the_plan_and_the_count(
+    count, count_all, tmp_path, monkeypatch
+):
+    def estimate(_runner, volume, *_, **__):
+        if volume.path.stem != "a":
+            raise bigcount.BigcountError("too empty")
+        return [5, 5, 5]
+
+    monkeypatch.setattr(groups, "find_diameter", estimate)
+    save(tmp_path / "a.tif")
+    save(tmp_path / "unlike.tif", 0, step=1)
+    metadata = {"axes": "ZYX", "unit": "um", "spacing": 0.5}
+    tifffile.imwrite(tmp_path / "thin.tif", balls(SHAPE, [])[:2], imagej=True, resolution=(2, 2), metadata=metadata)
+    assert bigcount.forecast(tmp_path, **count.keywords)["volumes"] == 2
+    counted, thin, unlike = count_all(tmp_path).rows
+    assert counted["count"] == 24
+    assert "less than half a nucleus" in thin["error"]
+    assert "pass --diameter" in unlike["error"]
+
+
 def test_results_can_lie_beside_the_inputs(count_all, tmp_path):
     for name in ("a", "b"):
         zarr.create_array(tmp_path / name, data=balls(SHAPE, CENTRES))
