@@ -60,6 +60,11 @@ class Box:
     def of(cls, shape: Iterable[int]) -> Box:
         return cls((0, 0, 0), as_shape(shape))
 
+    @classmethod
+    def spanning(cls, spans: Iterable[Iterable[int]]) -> Box:
+        """Make a box from a start and a stop for each axis."""
+        return cls(*map(as_shape, zip(*spans, strict=True)))
+
     @property
     def shape(self) -> Shape:
         return as_shape(max(b - a, 0) for a, b in self.spans)
@@ -78,6 +83,9 @@ class Box:
 
     def grow(self, margin: int) -> Box:
         return Box(as_shape(a - margin for a in self.start), as_shape(b + margin for b in self.stop))
+
+    def shift(self, by: Iterable[int]) -> Box:
+        return Box.spanning((a + step, b + step) for (a, b), step in zip(self.spans, by, strict=True))
 
     def intersect(self, other: Box) -> Box:
         return Box(as_shape(map(max, self.start, other.start)), as_shape(map(min, self.stop, other.stop)))

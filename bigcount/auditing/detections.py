@@ -16,7 +16,7 @@ _WHAT_WAS_COUNTED = ("shape", "box", "well", "scene", "timepoint", "channel", "l
 
 
 def counted_box(counted: Counted) -> Box:
-    return Box(*zip(*counted.summary["box"], strict=True))
+    return Box.spanning(counted.summary["box"])
 
 
 def read_positions(counted: Counted) -> Iterator[Positions]:

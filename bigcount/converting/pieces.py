@@ -36,12 +36,8 @@ class Grid:
     cell: Shape
 
     def covering(self, box: Box) -> Iterator[Box]:
-        for cell in _shift(box, self.origin).snap(self.cell).split(self.cell):
-            yield _shift(cell, np.negative(self.origin)).intersect(Box.of(self.shape))
-
-
-def _shift(box: Box, by: Any) -> Box:
-    return Box(as_shape(np.add(box.start, by)), as_shape(np.add(box.stop, by)))
+        for cell in box.shift(self.origin).snap(self.cell).split(self.cell):
+            yield cell.shift(np.negative(self.origin)).intersect(Box.of(self.shape))
 
 
 def to_box(index: Index) -> Box:

@@ -57,10 +57,14 @@ def sensitivity(
     draws = _draw_cells(parts, volume.origin, plan.scale, side)
     thresholds = _thresholds(options.method, measures.threshold, measures.intensity)
     used = thresholds.index(measures.threshold)
-    plans = [methods.plan(volume.shape, options, diameter_voxels, replace(measures, threshold=t)) for t in thresholds]
-    sweep: _Baseline | _Learned = _Baseline([each.finder for each in plans if each.finder], options.method == "objects")
+    sweep: _Baseline | _Learned
     if options.method == "gan" and measures.intensity:
         sweep = _Learned(options.weights, plan.scale, measures.intensity, thresholds)
+    else:
+        plans = (
+            methods.plan(volume.shape, options, diameter_voxels, replace(measures, threshold=t)) for t in thresholds
+        )
+        sweep = _Baseline([each.finder for each in plans if each.finder], options.method == "objects")
 
     blocks = {cell: sweep.align(cell.grow(margin)).intersect(Box.of(plan.scale.model_shape)) for cell in draws}
     pieces = (((cell, block), [sweep.source(block)]) for cell, block in blocks.items())
@@ -98,10 +102,7 @@ class _Learned:
         seen = seen_from(block, self.model, self.scale)
         image = read_resampled(backend, read, self.scale, seen)
         # Seen from its own corner, the block is a single tile.
-        around, own = (
-            Box(*(as_shape(np.subtract(at, block.start)) for at in (seen.start, seen.stop))),
-            Box.of(block.shape),
-        )
+        around, own = seen.shift(np.negative(block.start)), Box.of(block.shape)
         distance = draw(
             backend, image, around, own, model=self.model, intensity=self.intensity, tile=self.align(own).shape
         )

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from bigcount.counting.table import Table
-from bigcount.geometry import Box, as_shape, densities
+from bigcount.geometry import Box, densities
 from bigcount.io.results import FORMAT_VERSION
 from bigcount.io.volume import Volume
 
@@ -24,7 +24,7 @@ def describe_count(table: Table, volume: Volume) -> dict[str, Any]:
         "channel": volume.channel,
         "level": volume.level,
         "shape": list(volume.levels[volume.level]),
-        "box": [[start, start + size] for start, size in zip(volume.origin, volume.shape, strict=True)],
+        "box": [list(span) for span in Box.of(volume.shape).shift(volume.origin).spans],
         "dtype": volume.dtype.name,
         "spacing_um": spacing_um and list(spacing_um),
     }
@@ -35,5 +35,5 @@ def _unbiased(table: Table) -> dict[str, Any] | None:
     if not table.diameter_voxels:
         return None
     spans = [(math.ceil(d), size - math.ceil(d)) for d, size in zip(table.diameter_voxels, table.shape, strict=True)]
-    inner = Box(*map(as_shape, zip(*spans, strict=True)))
+    inner = Box.spanning(spans)
     return densities(table.count_in(inner), inner.size, table.spacing_um) if inner.size else None

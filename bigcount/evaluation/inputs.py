@@ -79,7 +79,7 @@ def _read_results(folder: Path) -> Nuclei:
 def _counted(points: Points, summary: dict[str, Any]) -> Nuclei:
     shape = as_shape(summary["shape"])
     spacing, diameter = (summary.get(key) and as_lengths(summary[key]) for key in ("spacing_um", "diameter_voxels"))
-    box = Box(*map(as_shape, zip(*summary["box"], strict=True))) if "box" in summary else Box.of(shape)
+    box = Box.spanning(summary["box"]) if "box" in summary else Box.of(shape)
     return Nuclei(points, None, shape, spacing, diameter, None if box == Box.of(shape) else box)
 
 

@@ -226,7 +226,7 @@ def _choose_box(name: str, shape: Shape, asked: Any) -> Box:
         return Box.of(shape)
     try:
         spans = [(a or 0, size if b is None else b) for (a, b), size in zip(asked, shape, strict=True)]
-        box = Box(as_shape(a for a, _ in spans), as_shape(b for _, b in spans))
+        box = Box.spanning(spans)
     except (TypeError, ValueError):
         raise BigcountError(f"--box must be three pairs of start and stop, in z, y and x, not {asked!r}.") from None
     if box.spans != spans or box.intersect(Box.of(shape)) != box or min(box.shape) < 2:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from bigcount.blockwise.run import Runner
 from bigcount.errors import BigcountError
-from bigcount.geometry import Box, Lengths, as_shape, densities, show
+from bigcount.geometry import Box, Lengths, densities, show
 from bigcount.io.tables import Columns
 from bigcount.io.volume import Volume
 from bigcount.regions.fit import require_fit
@@ -55,7 +55,7 @@ class Regions:
         shape = labels.shape[self.flat :]
         each = show(np.divide(whole[self.flat :], shape).tolist())
         logger.info("Regions   %s voxels, each %s of the image's%s", show(shape), each, ", in every plane" * self.flat)
-        counted = Box(volume.origin, as_shape(np.add(volume.origin, volume.shape)))
+        counted = Box.of(volume.shape).shift(volume.origin)
         found = look_up(runner, labels, Overlay(labels.shape, whole, counted), parts, progress)
 
         ids = sorted(set(found.voxels) - {0})
