@@ -103,14 +103,10 @@ def _probes(sample: Points, diameter: Lengths, volume: Volume) -> list[Box]:
     for band in range(_BANDS):
         for point in sample[bands == band][:_PROBES_PER_BAND]:
             own = _around(point, np.array(diameter), volume.shape, _PROBE_VOXELS)
-            chunks = _moved(_moved(own, volume.origin).snap(volume.chunks), np.negative(volume.origin))
+            chunks = own.shift(volume.origin).snap(volume.chunks).shift(np.negative(volume.origin))
             wide = _around(point, np.multiply(diameter, _PROBE_DIAMETERS), volume.shape, _PROBE_VOXELS)
             probes.add(wide.intersect(chunks))
     return sorted(probes)
-
-
-def _moved(box: Box, by: Any) -> Box:
-    return Box(as_shape(np.add(box.start, by)), as_shape(np.add(box.stop, by)))
 
 
 def _bands(z: NDArray[Any], planes: int) -> NDArray[np.intp]:
