@@ -44,7 +44,7 @@ def render_overview(rows: Sequence[Row], summaries: Sequence[Summary | None]) ->
         ],
         methods=sorted({summary["method"] for summary in used}),
         versions=sorted({summary["versions"]["bigcount"] for summary in used}),
-        plates=_plates(rows),
+        plates=_plates([row | {"file": prefixes[row["file"]] + files[row["file"]]} for row in rows]),
         series=_time_chart({name(group[0], with_time=False): group for group in series.values()}),
     )
 

@@ -33,6 +33,14 @@ def test_a_plate_shows_the_mean_of_each_well_in_its_place(show):
     assert page.locator(".plate .dark").all_inner_texts() == ["100"]
 
 
+def test_plates_go_by_their_names_without_the_folders_they_share():
+    files = ("/private/x/plate.zarr", "/private/y/plate.zarr")
+    html = batch(*({"file": file, "well": well} for file in files for well in ("A1", "A2")))
+    assert "<h2>x/plate.zarr</h2>" in html
+    assert "<h2>y/plate.zarr</h2>" in html
+    assert "/private" not in html
+
+
 def test_a_series_is_drawn_in_order_of_time(show):
     page = show(batch(*({"timepoint": time, "count": 10 * time} for time in (2, 0, 1))))
     x, y = zip(*page.locator("polyline").evaluate("line => [...line.points].map(at => [at.x, at.y])"), strict=True)
