@@ -88,6 +88,10 @@ class Runner:
         done = self._run(functools.partial(_read_for, work, stored), pieces, ship)
         return ((piece, result) for (piece, _), result in done)
 
+    def each(self, function: Callable[[Piece], Result], pieces: Iterable[Piece]) -> Iterator[tuple[Piece, Result]]:
+        """As ``map``, for tasks that read no volume."""
+        return self._run(function, pieces, None)
+
     def on_each(self, function: Callable[[Worker], Result]) -> dict[Worker, Result]:
         return dict(self._run(function, self.workers, None))
 

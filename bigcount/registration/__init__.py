@@ -1,0 +1,1 @@
+"""Rebuild a volume from serial sections, by Feuerstein et al.'s simultaneous deformable registration."""
