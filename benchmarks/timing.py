@@ -2,37 +2,69 @@
 
 import argparse
 import contextlib
+import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+_GLANCE_SECONDS, _GLANCES_A_SEARCH = 0.04, 10
+
 
 class Run(NamedTuple):
     seconds: float
+    cpu_seconds: float
     peak_bytes: int  #: resident, of all its processes together
-    count: int  #: the first word that it printed
+    output: str
+
+    @property
+    def count(self) -> int | None:
+        """The number that its output begins with."""
+        first = self.output.partition(" ")[0].strip()
+        return int(first) if first.isdecimal() else None
+
+
+def run(*command: object, helpers: Sequence[psutil.Process] = ()) -> Run:
+    """``helpers`` are running processes that work for the command, and whose memory counts as its own."""
+    words, ended = list(map(str, command)), threading.Event()
+    start, before = time.perf_counter(), sum(os.times()[2:4])
+    process = psutil.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    with ThreadPoolExecutor(1) as pool:
+        peak = pool.submit(_peak_bytes, [process, *helpers], ended)
+        try:
+            output, messages = process.communicate()
+        finally:
+            ended.set()
+        seconds = time.perf_counter() - start
+    if process.returncode:
+        raise ChildProcessError(f"{' '.join(words)} failed:\n{messages[-2000:]}")
+    return Run(seconds, sum(os.times()[2:4]) - before, peak.result(), output)
+
+
+def _peak_bytes(roots: list[psutil.Process], ended: threading.Event) -> int:
+    peak, watched = 0, roots
+    for glance in itertools.count():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if not glance % _GLANCES_A_SEARCH:  # searching all processes would take time from the command
+                watched = [each for root in roots for each in (root, *root.children(recursive=True))]
+            peak = max(peak, sum(each.memory_info().rss for each in watched if each.is_running()))
+        if ended.wait(_GLANCE_SECONDS):
+            break
+    return peak
 
 
 def python(*arguments: object) -> Run:
-    command = [sys.executable, *map(str, arguments)]
-    start, peak = time.perf_counter(), 0
-    process = psutil.Popen(command, stdout=subprocess.PIPE, text=True)
-    while process.poll() is None:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
-        time.sleep(0.05)
-    seconds = time.perf_counter() - start
-    if process.returncode:
-        sys.exit(f"{' '.join(command)} failed.")
-    return Run(seconds, peak, int(process.stdout.read().split()[0]))
+    return run(sys.executable, *arguments)
 
 
 def bigcount(*arguments: object) -> Run:
@@ -51,12 +83,15 @@ def in_turns(commands: dict[str, Callable[[], Run]], repeats: int) -> dict[str, 
 
 
 def summarise(*runs: Run) -> dict:
-    return {
-        "median_seconds": round(statistics.median(run.seconds for run in runs), 2),
-        "seconds": [round(run.seconds, 2) for run in runs],
+    return spread(run.seconds for run in runs) | {
         "peak_gib": round(max(run.peak_bytes for run in runs) / 2**30, 2),
         "count": runs[0].count,
     }
+
+
+def spread(seconds: Iterable[float]) -> dict:
+    times = [round(each, 3) for each in seconds]
+    return {"median_seconds": round(statistics.median(times), 3), "seconds": times}
 
 
 def run_parts(parts: Sequence[Callable[[Path, argparse.Namespace], dict]], parser: argparse.ArgumentParser) -> None:

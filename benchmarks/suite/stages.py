@@ -1,0 +1,84 @@
+"""Run a bigcount command, and tell how long its threads spend in each stage.
+
+    python stages.py TIMES.json ARGUMENT...
+
+A thread looks at the others' stacks fifty times a second, so bigcount runs unchanged.
+"""
+
+import importlib.util
+import json
+import sys
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+from types import FrameType
+
+#: All that the suite knows of bigcount's modules. A thread is in the stage of its innermost frame that is listed.
+MODULES = {
+    "bigcount.io.volume": "read",
+    "bigcount.counting.scale": "resample",
+    "bigcount.counting.predict": "generator",
+    "bigcount.counting.components": "components",
+    "bigcount.counting.merge": "merge",
+    "bigcount.counting.table": "merge",
+    "bigcount.blockwise.journal": "write",
+    "bigcount.io.tables": "write",
+    "bigcount.counting.pipeline": "other",
+    "bigcount.blockwise.task": "other",
+    "bigcount.blockwise.run": None,  # the main thread waits here
+}
+#: These come first, since they take in whatever they call.
+WHOLE = {
+    "importlib._bootstrap": "start-up",
+    "bigcount.blockwise.cluster": "start-up",
+    "bigcount.counting.readings": "survey",
+    "bigcount.counting.sensitivity": "report",
+    "bigcount.report.looks": "report",
+    "bigcount.report.pictures": "report",
+    "bigcount.report.single": "report",
+}
+STAGES = ("start-up", "survey", "read", "resample", "generator", "components", "merge", "write", "report", "other")
+_GLANCE_SECONDS = 0.02
+
+
+def require_modules() -> None:
+    if gone := [name for name in MODULES | WHOLE if name not in sys.modules and not importlib.util.find_spec(name)]:
+        sys.exit(f"bigcount has no {', '.join(gone)}; correct the tables in {__file__}.")
+
+
+def stage_of(frame: FrameType | None) -> str | None:
+    names = []
+    while frame:
+        names.append(frame.f_globals.get("__name__"))
+        frame = frame.f_back
+    is_task = "bigcount.blockwise.task" in names
+    listed = [name for name in names if name in MODULES and not (is_task and name == "bigcount.blockwise.run")]
+    if listed and not MODULES[listed[0]] and "importlib._bootstrap" not in names:
+        return None
+    return next((WHOLE[name] for name in names if name in WHOLE), MODULES[listed[0]] if listed else None)
+
+
+def main() -> None:
+    spent, ended = Counter(), threading.Event()
+
+    def watch() -> None:
+        last = time.perf_counter()
+        while not ended.wait(_GLANCE_SECONDS):
+            passed, last = (now := time.perf_counter()) - last, now
+            for stage in map(stage_of, sys._current_frames().values()):
+                spent[stage] += passed
+
+    path = Path(sys.argv.pop(1))
+    del sys.path[0]  # the suite's modules must not hide any of the same name
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    from bigcount_cli import main as cli
+
+    cli.main()
+    ended.set()
+    watcher.join()
+    path.write_text(json.dumps({stage: round(spent[stage], 2) for stage in STAGES}))
+
+
+if __name__ == "__main__":
+    main()
