@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from bigcount.evaluation.scores import Evaluation
     from bigcount.io.describe import describe
     from bigcount.io.exports import export
+    from bigcount.registration.applying import warp
+    from bigcount.registration.mapping import map_points
+    from bigcount.registration.pipeline import Registration, register
     from bigcount.training.adapt import adapt
     from bigcount.training.counter import train_counter
     from bigcount.training.spcyclegan import train_spcyclegan
@@ -27,6 +30,7 @@ __all__ = [
     "Batch",
     "BigcountError",
     "Evaluation",
+    "Registration",
     "Result",
     "adapt",
     "convert",
@@ -37,10 +41,13 @@ __all__ = [
     "evaluate",
     "export",
     "forecast",
+    "map_points",
+    "register",
     "score_audit",
     "synthesise",
     "train_counter",
     "train_spcyclegan",
+    "warp",
 ]
 __version__ = "0.1.0"
 
@@ -50,6 +57,7 @@ _HOMES = {
     "AuditPage": "auditing.outcome",
     "Batch": "counting.batch",
     "Evaluation": "evaluation.scores",
+    "Registration": "registration.pipeline",
     "Result": "counting.pipeline",
     "adapt": "training.adapt",
     "convert": "converting.pipeline",
@@ -60,10 +68,13 @@ _HOMES = {
     "evaluate": "evaluation.pipeline",
     "export": "io.exports",
     "forecast": "counting.api",
+    "map_points": "registration.mapping",
+    "register": "registration.pipeline",
     "score_audit": "auditing.pipeline",
     "synthesise": "training.synth",
     "train_counter": "training.counter",
     "train_spcyclegan": "training.spcyclegan",
+    "warp": "registration.applying",
 }
 
 

@@ -11,6 +11,7 @@ from bigcount.io.ome_writer import Layout
 
 CHUNK_SIDE = 64
 SHARD_SIDE = 256
+_PLANE_CHUNK_SIDE = 512
 
 
 def plan_levels(shape: Shape, voxel: Lengths) -> tuple[Layout, ...]:
@@ -26,6 +27,23 @@ def plan_levels(shape: Shape, voxel: Lengths) -> tuple[Layout, ...]:
         step = np.where(lengths < math.sqrt(2) * lengths.min(), 2, 1)
         levels.append(_lay_out(as_shape(-(-np.array(last.shape) // step)), as_shape(step * last.factors), last))
     return tuple(levels)
+
+
+def plan_plane_levels(shape: Shape, side: int) -> tuple[Layout, ...]:
+    """Halve y and x alone, so that every level follows from squares of ``side``, a power of two, in single planes.
+
+    >>> [(level.shape, level.shard) for level in plan_plane_levels((9, 100, 300), 256)]
+    [((9, 100, 300), (1, 100, 256)), ((9, 50, 150), (1, 50, 128)), ((9, 25, 75), (1, 25, 64))]
+    """
+    levels: list[Layout] = []
+    while True:
+        factor = 2 ** len(levels)
+        size, most = -(-np.array(shape) // (1, factor, factor)), (1, side // factor, side // factor)
+        chunk = as_shape(np.minimum(size, most).clip(max=_PLANE_CHUNK_SIDE))
+        shard = as_shape(np.minimum(Box.of(size).snap(chunk).stop, most))
+        levels.append(Layout(as_shape(size), (1, factor, factor), chunk, shard))
+        if min(size[1:].max(), side // factor) <= CHUNK_SIDE or size[1:].min() <= 2:
+            return tuple(levels)
 
 
 def _lay_out(shape: Shape, factors: Shape, finer: Layout | None) -> Layout:

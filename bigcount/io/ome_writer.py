@@ -81,13 +81,19 @@ def write_shards(pyramid: Pyramid, level: int, position: Sequence[int], box: Box
         raise ValueError(f"{box} is not made of whole shards of {layout.shard}.")
     for shard in box.split(layout.shard):
         if parts := _encode_shard(layout, voxels[shard.within(box)], pyramid.dtype.newbyteorder("<")):
-            *folders, name = map(str, ("c", *position, *np.floor_divide(shard.start, layout.shard)))
             path = pyramid.folder / str(level)
+            *folders, name = shard_path(pyramid, level, position, shard).relative_to(path).parts
             # One folder at a time, so that a task that outlives a failed run cannot bring the store back.
             for folder in folders:
                 (path := path / folder).mkdir(exist_ok=True)
             with replacing(path / name) as partial, partial.open("wb") as file:
                 file.writelines(parts)
+
+
+def shard_path(pyramid: Pyramid, level: int, position: Sequence[int], shard: Box) -> Path:
+    """Return the file of a shard, which exists unless the shard is all zeros."""
+    place = np.floor_divide(shard.start, pyramid.levels[level].shard)
+    return pyramid.folder.joinpath(*map(str, (level, "c", *position, *place)))
 
 
 def _encode_shard(layout: Layout, voxels: NDArray[Any], dtype: np.dtype[Any]) -> list[bytes]:

@@ -54,13 +54,30 @@ def read_points(path: Path, marker_channels: int = 1) -> Points:
     return _read_table(path)
 
 
+def read_point_table(path: Path) -> pd.DataFrame:
+    """Read a whole table of points: z, y and x as numbers, and the other columns as the text that they hold."""
+    if not path.is_file():
+        raise BigcountError(f"{path} is not a file; check the path.")
+    rows: list[list[str]] = []
+    points = _read_table(path, rows)
+    table = pd.DataFrame(rows[1:], columns=pd.Index(rows[0], dtype=object), dtype=object)
+    for place, values in zip(coordinate_columns(points.name, table)[0], points.zyx.T, strict=True):
+        table.isetitem(place, values)
+    return table
+
+
+def coordinate_columns(name: str, table: pd.DataFrame) -> tuple[list[int], bool]:
+    """Return the places of z, y and x, and whether they are in µm."""
+    if not (columns := _find_columns(name, table.columns)):
+        raise BigcountError(f"{name} lacks the columns z, y and x; name its coordinates so.")
+    return columns
+
+
 def as_points(name: str, table: Any) -> Points:
     """Take a DataFrame with the columns that a file would have, or rows of z, y, x."""
     in_um = False
     if isinstance(table, pd.DataFrame):
-        if not (columns := _find_columns(name, table.columns)):
-            raise BigcountError(f"{name} lacks the columns z, y and x; name its coordinates so.")
-        places, in_um = columns
+        places, in_um = coordinate_columns(name, table)
         table = table.iloc[:, places]
     try:
         zyx = np.asarray(table, float) if len(table) else np.empty((0, 3))
@@ -87,14 +104,17 @@ def _find_columns(name: str, header: Sequence[object]) -> tuple[list[int], bool]
     return None
 
 
-def _read_table(path: Path) -> Points:
+def _read_table(path: Path, kept: list[list[str]] | None = None) -> Points:
+    """Read the points, and add the header and the row of each to ``kept``."""
     name = str(path)
     # Coordinates are ASCII, so a note in another encoding does no harm.
-    sheet = read_sheet(path, functools.partial(_find_columns, name), "z, y and x", errors="replace")
+    sheet = read_sheet(path, functools.partial(_find_columns, name), "z, y and x", errors="surrogateescape")
     places, in_um = sheet.columns
     z, y, x = places
     cells: list[str] = []
     line_numbers = []
+    if kept is not None:
+        kept.append(sheet.header)
     for line, row in sheet.rows():
         if is_statistic(row):
             logger.warning("Line %d of %s is a statistic and not a point, so it is skipped.", line, name)
@@ -102,6 +122,8 @@ def _read_table(path: Path) -> Points:
         sheet.require_cells(line, row, max(places) + 1)
         line_numbers.append(line)
         cells += row[z], row[y], row[x]
+        if kept is not None:
+            kept.append(row[: len(sheet.header)] + [""] * (len(sheet.header) - len(row)))
     return Points(name, _parse(name, cells, line_numbers, sheet.delimiter), in_um)
 
 

@@ -21,7 +21,7 @@ class Sheet(Generic[Found]):
     path: Path
     columns: Found  #: what was recognised in the header
     delimiter: str
-    width: int  #: of the header, in cells
+    header: list[str]
     header_line: int  #: from 1
     body: list[str]
 
@@ -36,9 +36,9 @@ class Sheet(Generic[Found]):
             raise _no_table(self.path, error) from error
 
     def require_cells(self, line: int, row: list[str], least: int) -> None:
-        if len(row) < least or any(map(str.strip, row[self.width :])):
+        if len(row) < least or any(map(str.strip, row[len(self.header) :])):
             raise BigcountError(
-                f"Line {line} of {self.path} has {len(row)} cells and the header has {self.width}; "
+                f"Line {line} of {self.path} has {len(row)} cells and the header has {len(self.header)}; "
                 "correct or remove that line."
             )
 
@@ -56,7 +56,7 @@ def read_sheet(
             below = next(filter(None, map(str.split, itertools.islice(lines, start + 1, None))), header)
             is_title = delimiter == " " and len(header) != len(below)
             if not is_title and (columns := recognise(header)):
-                return Sheet(path, columns, delimiter, len(header), start + 1, lines[start + 1 :])
+                return Sheet(path, columns, delimiter, header, start + 1, lines[start + 1 :])
     except (csv.Error, UnicodeDecodeError) as error:
         raise _no_table(path, error) from error
     raise BigcountError(f"{path} has no header with the columns {wanted}; name them so, and save as CSV UTF-8.")

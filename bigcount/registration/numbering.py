@@ -36,7 +36,7 @@ def put_in_order(paths: Sequence[Path]) -> list[Path]:
     numbers = series_numbers(paths)
     ordered = sorted(paths, key=numbers.__getitem__ if len(numbers) == len(paths) else _by_stem)
     for before, after in itertools.pairwise(ordered):
-        if numbers.get(before, _stem(before)) == numbers.get(after, _stem(after)):
+        if numbers.get(before, stem(before.name)) == numbers.get(after, stem(after.name)):
             raise BigcountError(f"{before} and {after.name} are named as the same section; remove one of them.")
     return ordered
 
@@ -62,14 +62,14 @@ def with_gaps(ordered: Sequence[Path]) -> list[Path | None]:
 
 
 def pair(sections: Places, references: Sequence[Path]) -> list[Path | None]:
-    """Return the reference of each plane: by name, or else by number, or else by order where the names allow no doubt."""
+    """Return the reference of each plane: by name, by number, or by order where two whole series share no number."""
     present = [path for path in sections if path]
     ours, theirs = series_numbers(present), series_numbers(references)
-    by_name = {_stem(path): path for path in references}
+    by_name = {stem(path.name): path for path in references}
     by_number = {number: path for path, number in theirs.items()}
     numbers = _plane_numbers(sections, ours)
     paired = [
-        (path and by_name.pop(_stem(path), None)) or (None if number is None else by_number.get(number))
+        (path and by_name.pop(stem(path.name), None)) or (None if number is None else by_number.get(number))
         for path, number in zip(sections, numbers, strict=True)
     ]
     used = set(paired)
@@ -101,9 +101,9 @@ def _plane_numbers(sections: Places, numbers: dict[Path, int]) -> list[int | Non
     return found
 
 
-def _stem(path: Path) -> str:
-    return re.sub(r"(?:\.ome)?\.[a-z]\w*$", "", path.name.casefold())
+def stem(name: str) -> str:
+    return re.sub(r"(?:\.ome)?\.[a-z]\w*$", "", name.casefold())
 
 
 def _by_stem(path: Path) -> tuple[list[str | int], str]:
-    return natural_order(_stem(path))
+    return natural_order(stem(path.name))

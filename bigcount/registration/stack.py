@@ -95,7 +95,7 @@ def _open_images(given: Any, kind: str, is_labels: bool) -> list[Section | None]
     if _is_path(given) and _is_picture(Path(given)):
         raise BigcountError(f"{given} is a single image; give the folder that holds the {kind}s.")
     if isinstance(given, str | os.PathLike | zarr.Group) or (isinstance(given, zarr.Array) and given.ndim == 3):
-        images = [*read_volume(Path(given) if _is_path(given) else given)]
+        images = [*read_volume(given)]
     elif isinstance(given, list | tuple) or getattr(given, "ndim", 0) in (3, 4):
         _require_few(count := given.shape[0] if hasattr(given, "shape") else len(given))
         images = [_open_image(given[z], f"{kind} {z}", is_labels) for z in range(count)]

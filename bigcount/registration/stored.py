@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import math
+import os
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -92,7 +93,8 @@ def read_array(name: str, array: Any) -> Plane:
 
 def read_volume(source: Any) -> list[Plane]:
     """Return the planes of a file or store that holds all sections."""
-    if isinstance(source, Path) and find_reader(source) is read_tiff and (pages := _unequal_pages(source)):
+    is_tiff = isinstance(source, str | os.PathLike) and find_reader(Path(source)) is read_tiff
+    if is_tiff and (pages := _unequal_pages(Path(source))):
         return pages
     opened = open_source(source)
     if opened.scenes[1:]:

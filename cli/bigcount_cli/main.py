@@ -17,6 +17,7 @@ from bigcount_cli.demo import demo
 from bigcount_cli.evaluate import evaluate
 from bigcount_cli.export import export
 from bigcount_cli.info import info
+from bigcount_cli.register import map_points, register, warp
 from bigcount_cli.signals import Terminated, stoppable
 from bigcount_cli.synth import synth
 from bigcount_cli.train import train
@@ -25,7 +26,7 @@ _UNFINISHED = "before the result was written; to finish, run the same command ag
 
 
 @click.group(
-    commands=[adapt, audit, convert, count, demo, evaluate, export, info, synth, train],
+    commands=[adapt, audit, convert, count, demo, evaluate, export, info, map_points, register, synth, train, warp],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(bigcount.__version__, prog_name="bigcount")

@@ -1,0 +1,54 @@
+"""The output folder of a registration: results that appear whole, and none that replace a user's file."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from bigcount.converting.scratch import discard
+from bigcount.errors import BigcountError
+from bigcount.io.atomic import require_outside, require_writable
+from bigcount.io.remote import is_url
+from bigcount.io.results import REPORT, SUMMARY, WORK, Output, digest_of
+from bigcount.registration.saved import TRANSFORMS
+
+VOLUME, TABLE = "volume.ome.zarr", "sections.csv"
+_RESULTS = (VOLUME, TRANSFORMS, TABLE, REPORT, SUMMARY)  # in the order in which they appear
+_TOPIC = "registered"
+
+
+def as_local(out: str | os.PathLike[str]) -> Path:
+    if is_url(out):
+        raise BigcountError("The output cannot be a URL; write to a disk, and upload the result.")
+    return Path(out)
+
+
+def check_folder(out: Path, sources: tuple[Path, ...]) -> None:
+    for source in sources:
+        require_outside(out, source)
+        if any(source.resolve().is_relative_to(out.resolve() / name) for name in (*_RESULTS, WORK)):
+            raise BigcountError(f"{source} would be replaced by this run; move it, or choose another folder with -o.")
+    require_writable(out / WORK / _TOPIC)
+    _own_results(Output(out))
+
+
+def publish(output: Output, drafts: Mapping[str, Path]) -> None:
+    """Replace an earlier run's results. The summary goes first and comes last, so it only stands by a whole set."""
+    earlier = _own_results(output)
+    output.note(_TOPIC, [*earlier.values(), *map(digest_of, drafts.values())])
+    for name in reversed(earlier):
+        path = output.path / name
+        discard(path.replace(output.work / f"old-{name}.partial")) if path.is_dir() else path.unlink()
+    for name in _RESULTS:
+        drafts[name].replace(output.path / name)
+
+
+def _own_results(output: Output) -> dict[str, str]:
+    found = {name: digest_of(output.path / name) for name in _RESULTS if os.path.lexists(output.path / name)}
+    ours = output.recall(_TOPIC) or []
+    for name, digest in found.items():
+        if digest not in ours:
+            raise BigcountError(
+                f"{output.path / name} was edited or was not written by `bigcount register`; "
+                "move it, or choose another folder with -o."
+            )
+    return found

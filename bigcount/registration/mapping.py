@@ -1,0 +1,102 @@
+"""Carry points between the sections and the volume."""
+
+import contextlib
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bigcount.errors import BigcountError
+from bigcount.io.atomic import replacing, require_new
+from bigcount.io.points import as_points, coordinate_columns, read_point_table
+from bigcount.io.results import WORK, digest_of
+from bigcount.registration.saved import load
+
+_DECIMALS = 4
+_FURTHEST = 1e9
+_LEDGER = "mapped"  # the digest of each table that was written from this registration, one a line
+logger = logging.getLogger("bigcount")
+
+
+def map_points(
+    registration: str | os.PathLike[str], points: Any, to: str = "volume", *, out: str | os.PathLike[str] | None = None
+) -> pd.DataFrame:
+    """Map points from their sections to the volume, or back.
+
+    Parameters
+    ----------
+    registration
+        The folder that ``register`` wrote, or what it returned.
+    points
+        A DataFrame or a CSV file with the columns z, y and x, or rows of those three. z is the plane, from 0, and a
+        point between planes goes with the nearest. y and x are pixels, whose centres lie at integers.
+    to
+        ``"volume"`` or ``"section"``.
+    out
+        A CSV file to write the result to.
+
+    Returns
+    -------
+    DataFrame
+        The same rows and columns, with y and x replaced. Those are NaN in a plane whose section is missing.
+    """
+    if to not in ("volume", "section"):
+        raise BigcountError(f"Points cannot be mapped to {to!r}; choose volume or section.")
+    placements = load(registration).alignment.placements
+    source = Path(points) if isinstance(points, str | os.PathLike) else None
+    ledger = Path(registration) / WORK / _LEDGER
+    if out is not None:
+        _require_free(Path(out), source, ledger)
+    name = str(source or "The table")
+    if source:
+        table = read_point_table(source)
+    elif isinstance(points, pd.DataFrame):
+        table = points.copy()
+    else:
+        table = pd.DataFrame(as_points(name, points).zyx, columns=list("zyx"))
+    places, in_um = coordinate_columns(name, table)
+    if in_um:
+        raise BigcountError(f"{name} is in µm; give z as the plane, and y and x in pixels.")
+    zyx = as_points(name, table).zyx
+    # A nucleus's centre may lie anywhere within the outermost planes.
+    if (outside := (zyx[:, 0] < -0.5) | (zyx[:, 0] > len(placements) - 0.5)).any():
+        raise BigcountError(
+            f"Point {outside.argmax() + 1} of {name} has z = {zyx[outside.argmax(), 0]:g}; "
+            f"give each section's place in the stack, from 0 to {len(placements) - 1}."
+        )
+    if (far := (np.abs(zyx) > _FURTHEST).any(axis=1)).any():
+        raise BigcountError(f"Point {far.argmax() + 1} of {name} lies far beyond any image; give y and x in pixels.")
+
+    planes = np.minimum(zyx[:, 0] + 0.5, len(placements) - 1).astype(int)
+    mapped = np.full((len(zyx), 2), np.nan)
+    for z, rows in pd.Series(planes).groupby(planes).indices.items():
+        if transform := placements[z].transform:
+            mapped[rows] = (transform.to_volume if to == "volume" else transform.to_section)(zyx[rows, 1:])
+    if lost := int(np.isnan(mapped[:, 0]).sum()):
+        logger.warning("%d of the points lie in planes whose section is missing, so their y and x are empty.", lost)
+    if source and (zyx[:, 0] == planes).all():
+        table.isetitem(places[0], planes)
+    for place, values in zip(places[1:], mapped.round(_DECIMALS).T + 0.0, strict=True):  # the sum turns -0 into 0
+        table.isetitem(place, values)
+    if out is not None:
+        _write(table, Path(out), ledger)
+    return table
+
+
+def _require_free(path: Path, source: Path | None, ledger: Path) -> None:
+    """Allow a new file, or one that is just as an earlier call wrote it."""
+    if source and path.resolve() == source.resolve():
+        raise BigcountError(f"{path} is the input, which is never written to; choose another name with -o.")
+    if not (path.is_file() and ledger.is_file() and digest_of(path) in ledger.read_text(errors="replace")):
+        require_new(path)
+
+
+def _write(table: pd.DataFrame, path: Path, ledger: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial:
+        table.to_csv(partial, index=False, errors="surrogateescape", lineterminator="\n")
+    with contextlib.suppress(OSError), ledger.open("a") as file:  # the registration may be read-only
+        file.write(f"{digest_of(path)}\n")
