@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from bigcount.errors import BigcountError
 
@@ -35,6 +36,15 @@ def per_axis(option: str, given: PerAxis) -> Lengths:
     if not (np.isfinite(values) & (values > 0)).all():
         raise BigcountError(f"{option} must be one positive number, or three as Z,Y,X, not {given}.")
     return as_lengths(values)
+
+
+def nearest_voxels(positions: NDArray[np.floating], start: ArrayLike, stop: ArrayLike) -> NDArray[np.int64]:
+    """Return the voxel in which each position counts, from ``start`` up to ``stop``. Halfway goes up.
+
+    >>> nearest_voxels(np.array([-3, 0.5, 1.5, 9]), 0, 4).tolist()
+    [0, 1, 2, 3]
+    """
+    return np.asarray(np.clip(np.floor(positions + 0.5), start, np.subtract(stop, 1)), np.int64)
 
 
 def show(values: Iterable[float]) -> str:

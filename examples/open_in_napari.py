@@ -14,7 +14,8 @@ import numpy as np
 
 from bigcount.io.counted import Counted
 from bigcount.io.exports import export
-from bigcount.io.sources import Selection, open_volumes
+from bigcount.io.reopen import reopen
+from bigcount.io.sources import open_volume
 
 
 def lazy(volume):
@@ -27,17 +28,15 @@ def lazy(volume):
 
 
 out = Path(sys.argv[1])
-summary = Counted.open(out).summary
-scene = "/".join(filter(None, (summary["well"], summary["scene"]))) or None
-selection = Selection(summary["channel"], scene, summary["timepoint"], level=summary["level"], axes=summary["axes"])
-(image,) = open_volumes(summary["input_path"] or summary["input"], selection)
+counted = Counted.open(out)
+summary, image = counted.summary, reopen(counted)
 scale = summary["spacing_um"] or (1, 1, 1)
 
 viewer = napari.Viewer()
 low, high = np.nanpercentile(lazy(image)[image.shape[0] // 2].compute().astype(float), [0, 99.9])
 viewer.add_image(lazy(image), name="image", scale=scale, contrast_limits=(low, high if high > low else low + 1))
 if (out / "labels.ome.zarr").exists():
-    (labels,) = open_volumes(out / "labels.ome.zarr")
+    labels = open_volume(out / "labels.ome.zarr")
     # Labels that hold only the counted box begin at its corner.
     corner = np.array(summary["box"])[:, 0] * (labels.shape != image.shape)
     viewer.add_labels(lazy(labels), name="labels", scale=scale, translate=corner * scale)

@@ -1,14 +1,13 @@
 """The audit's files in a count's folder."""
 
-import os
 from dataclasses import asdict
 
 from bigcount.auditing.sample import FORMAT_VERSION, Sample
 from bigcount.errors import BigcountError
 from bigcount.io.atomic import replacing
-from bigcount.io.results import Output, digest_of
+from bigcount.io.results import Ledger, Output, digest_of
 
-_SAMPLE, _WRITTEN = "audit-sample", "audit-written"
+_SAMPLE, _WRITTEN = "audit-sample", "audited"
 
 
 def recall_sample(output: Output) -> Sample | None:
@@ -21,8 +20,7 @@ def note_sample(output: Output, sample: Sample) -> None:
 
 
 def require_replaceable(output: Output, name: str) -> None:
-    path = output.path / name
-    if os.path.lexists(path) and digest_of(path) not in (output.recall(_WRITTEN) or ()):
+    if not Ledger(output.work / _WRITTEN).may_replace(path := output.path / name):
         raise BigcountError(f"{path} was edited or was not written by bigcount; move or rename it.")
 
 
@@ -30,4 +28,4 @@ def write_own(output: Output, name: str, text: str) -> None:
     require_replaceable(output, name)
     with replacing(output.path / name) as partial:
         partial.write_bytes(text.encode())
-        output.note(_WRITTEN, [*(output.recall(_WRITTEN) or ()), digest_of(partial)])
+        Ledger(output.work / _WRITTEN).add(digest_of(partial))

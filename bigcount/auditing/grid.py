@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from bigcount.geometry import Box, Lengths, Shape, as_shape
+from bigcount.geometry import Box, Lengths, Shape, as_shape, nearest_voxels
 
 Positions = NDArray[np.float64]  #: (n, 3): z, y, x
 Keys = NDArray[np.int64]
@@ -36,7 +36,8 @@ class Grid:
         return math.prod(self.across)
 
     def keys(self, zyx: Positions) -> Keys:
-        places = (nearest_voxels(zyx, self.whole) - self.whole.start) * self.across // self.whole.shape
+        voxels = nearest_voxels(zyx, self.whole.start, self.whole.stop)
+        places = (voxels - self.whole.start) * self.across // self.whole.shape
         return np.asarray((places[:, 0] * self.across[1] + places[:, 1]) * self.across[2] + places[:, 2])
 
     def boxes(self, keys: Keys) -> list[Box]:
@@ -51,11 +52,6 @@ class Layer:
 
     occupied: Keys
     beside: Keys  #: without a detection, but sharing a face, edge or corner with a box that has one
-
-
-def nearest_voxels(zyx: Positions, whole: Box) -> Keys:
-    """The counting rule: a point belongs to the box of this voxel."""
-    return np.asarray(np.clip(np.floor(zyx + 0.5).astype(np.int64), whole.start, np.subtract(whole.stop, 1)))
 
 
 def choose_grid(whole: Box, diameter: Lengths, parts: Iterable[Positions], count: int) -> Grid:

@@ -10,18 +10,19 @@ import numpy as np
 from tqdm import tqdm
 
 from bigcount.auditing import folder
-from bigcount.auditing.detections import counted_box, find_detections, fingerprint, read_positions
+from bigcount.auditing.detections import find_detections, fingerprint, read_positions, spooled
 from bigcount.auditing.estimator import FEWEST_BOXES
 from bigcount.auditing.grid import Keys, choose_grid, find_layers
 from bigcount.auditing.marks import read_marks
 from bigcount.auditing.outcome import Audit, AuditPage, command, scoring_command
 from bigcount.auditing.page import make_page, with_context
-from bigcount.auditing.pictures import brightness, reopen
+from bigcount.auditing.pictures import brightness
 from bigcount.auditing.sample import Sample
 from bigcount.auditing.sampling import MOST_BOXES, Design, draw
 from bigcount.errors import BigcountError
-from bigcount.geometry import Lengths, PerAxis, as_lengths, per_axis, show
+from bigcount.geometry import Box, Lengths, PerAxis, as_lengths, per_axis, show
 from bigcount.io.counted import Counted
+from bigcount.io.reopen import reopen
 from bigcount.io.results import AUDIT_PAGE, AUDIT_RESULT, claim, summary_text
 from bigcount.report.wording import title
 
@@ -50,22 +51,22 @@ def draw_audit(
     if more is not None and more < 1:
         raise BigcountError(f"--more must be 1 or more, not {more}.")
     counted = Counted.open(out := Path(out))
-    volume, whole, count = reopen(counted, source), counted_box(counted), counted.summary["count"]
+    volume, whole, count = reopen(counted, source), Box.spanning(counted.summary["box"]), counted.summary["count"]
     bar = functools.partial(tqdm, unit=" boxes", disable=not progress)
-    with claim(out) as output:
+    with claim(out) as output, spooled(read_positions(counted), output.work) as positions:
         folder.require_replaceable(output, AUDIT_PAGE)
-        if source is None and (stamp := output.recall("stamp")) and stamp != reopen(counted, None, boxed=True).stamp():
+        if source is None and (stamp := output.recall("stamp")) and stamp != reopen(counted, boxed=True).stamp():
             raise BigcountError(
                 f"{volume.name} has been changed or touched since it was counted; run the same count again, "
                 "or name it with --input if its voxels are the same."
             )
-        run, earlier = fingerprint(counted), folder.recall_sample(output)
+        run, earlier = fingerprint(counted, positions), folder.recall_sample(output)
         earlier = earlier if earlier and earlier.run == run else None
         seed = int(seed) if seed is not None else earlier.seed if earlier else 0
         voxels = earlier.diameter if earlier and diameter is None else _diameter(counted, diameter)
 
-        grid = choose_grid(whole, voxels, read_positions(counted), count)
-        design = Design.of(grid, find_layers(grid, read_positions(counted)), count)
+        grid = choose_grid(whole, voxels, positions, count)
+        design = Design.of(grid, find_layers(grid, positions), count)
         kept = earlier.boxes if earlier and (earlier.seed, earlier.across) == (seed, grid.across) else []
         size = _size(design, len(kept), boxes, more)
         logger.info("Boxes     %s of about %s voxels", f"{len(grid):,}", show(grid.boxes(np.zeros(1, int))[0].shape))
@@ -73,14 +74,14 @@ def draw_audit(
         def light(far: Keys) -> list[float]:
             return [brightness(volume, box, voxels) for box in bar(grid.boxes(far), "Searching empty space")]
 
-        drawn = grid.boxes(draw(grid, find_layers(grid, read_positions(counted)), design, size, seed, light))
+        drawn = grid.boxes(draw(grid, find_layers(grid, positions), design, size, seed, light))
         if drawn[: len(kept)] != kept:
             raise BigcountError(
                 f"{volume.name} is not the image that the sample in {out} was drawn from; "
                 "give that with --input, or start anew with another --seed."
             )
         views = with_context(drawn, voxels, whole)
-        found = find_detections(counted, drawn + views)
+        found = find_detections(positions, whole, drawn + views)
         ids = [[each.id for each in detections] for detections in found[:size]]
         sample = Sample(run, seed, voxels, grid.across, design, drawn, ids)
         about = {
@@ -100,7 +101,7 @@ def score_audit(out: str | os.PathLike[str], marks: str | os.PathLike[str]) -> A
     with claim(out) as output:
         if not (sample := folder.recall_sample(output)):
             raise BigcountError(f"No sample has been drawn in {out}; first run `{command(out, '').strip()}`.")
-        if sample.run != fingerprint(counted):
+        if sample.run != fingerprint(counted, read_positions(counted)):
             raise BigcountError(
                 f"The count in {out} has changed since its sample was drawn; "
                 "repeat the earlier count, or draw and mark a new sample."

@@ -13,17 +13,14 @@ import pyarrow.csv
 from pyarrow import parquet
 
 from bigcount.errors import BigcountError
+from bigcount.geometry import nearest_voxels
 from bigcount.io.atomic import replacing, require_outside, require_writable
 from bigcount.io.counted import Counted
 from bigcount.io.points import BRAINGLOBE_CELL, BRAINGLOBE_IMAGE, STACK_CHANNELS, STACK_PLANES
-from bigcount.io.results import WORK, digest_of, is_result
-from bigcount.io.selection import channel_names, restate_axes
-from bigcount.io.sources import open_source
+from bigcount.io.results import WORK, Ledger, digest_of, is_result
 from bigcount.io.tables import Columns, write_csv
-from bigcount.io.volume import refusing_damage
 
 FILES = {"napari": "napari_points.csv", "fiji": "fiji_markers.xml", "brainglobe": "brainglobe_cells.xml"}
-_LEDGER = "exported"  # the SHA-256 of each export, one a line, since napari's format has no place for a mark
 _MARKER = "      <Marker><MarkerX>{}</MarkerX><MarkerY>{}</MarkerY><MarkerZ>{}</MarkerZ></Marker>\n"
 logger = logging.getLogger("bigcount")
 
@@ -77,7 +74,7 @@ def export(
             _write_fiji(draft, counted, title, single_stack)
         else:
             _write_markers(draft, counted, {"Image_Filename": BRAINGLOBE_IMAGE}, BRAINGLOBE_CELL, first=0, step=1)
-        _claim(path, draft, counted.folder / WORK / _LEDGER)
+        _claim(path, draft, Ledger(counted.folder / WORK / "exported"))
     if not counted.summary["count"]:
         logger.warning("The count is 0, and napari and BrainGlobe do not open a file without points.")
     if level := counted.summary.get("level"):
@@ -85,16 +82,13 @@ def export(
     return path
 
 
-def _claim(path: Path, draft: Path, ledger: Path) -> None:
+def _claim(path: Path, draft: Path, ledger: Ledger) -> None:
     """Refuse to replace a file that holds anybody's work, such as an export with corrected points."""
     new = digest_of(draft)
-    ours = {new, *(ledger.read_text(errors="replace").split() if ledger.is_file() else ())}
-    if path.is_symlink() or (path.exists() and not (path.is_file() and digest_of(path) in ours)):
+    if not ledger.may_replace(path) and (path.is_symlink() or digest_of(path) != new):
         raise BigcountError(f"{path} was edited or is no export of this count; move it, or choose another with -o.")
     with contextlib.suppress(OSError):  # results that are read-only can still be exported elsewhere
-        ledger.parent.mkdir(exist_ok=True)
-        with ledger.open("a") as file:
-            file.write(f"\n{new}")
+        ledger.add(new)
 
 
 def _napari_parts(counted: Counted) -> Iterator[Columns]:
@@ -119,7 +113,7 @@ def _column_names(table: Path) -> list[str]:
 def _write_fiji(path: Path, counted: Counted, title: str | None, single_stack: bool) -> None:
     """Cell Counter numbers the images of a hyperstack from 1: by channel, then by plane, then by time point."""
     summary, planes = counted.summary, counted.summary["shape"][0]
-    channel, channels = (0, 1) if single_stack else _find_channel(summary)
+    channel, channels = (0, 1) if single_stack else _find_channel(counted)
     timepoint = 0 if single_stack else summary.get("timepoint") or 0
     title = title or Path(summary["input"]).name
     properties = {"Image_Filename": title, STACK_CHANNELS: channels, STACK_PLANES: planes}
@@ -128,21 +122,21 @@ def _write_fiji(path: Path, counted: Counted, title: str | None, single_stack: b
     logger.info("The markers load into a window titled %r (see --title), in %s.", title, where)
 
 
-def _find_channel(summary: dict[str, Any]) -> tuple[int, int]:
+def _find_channel(counted: Counted) -> tuple[int, int]:
     """Return the counted channel's index and the number of channels, which only the input knows."""
-    if (channel := summary.get("channel")) is None:
+    if (channel := counted.summary.get("channel")) is None:
         return 0, 1
-    given, names = summary.get("input_path") or summary["input"], []
-    with contextlib.suppress(BigcountError), refusing_damage(given):
-        for scene in open_source(given).scenes:
-            if (scene.well, scene.name) == (summary["well"], summary["scene"]):
-                names = channel_names(restate_axes(given, scene.open(), summary["axes"]))
-    if names.count(channel) != 1:
+    from bigcount.io.reopen import reopen  # the readers take longer to load than most exports take
+
+    try:
+        volume = reopen(counted)
+        return volume.channel_index, len(volume.all_channels())
+    except BigcountError as error:
         raise BigcountError(
-            f"{given} cannot be opened to tell which channel is {channel!r}; put it back where it was counted, "
-            "or open that channel alone in Fiji and pass --single-stack."
-        )
-    return names.index(channel), len(names)
+            f"{counted.summary.get('input_path') or counted.summary['input']} cannot be opened to tell which channel "
+            f"is {channel!r}; put it back where it was counted, or open that channel alone in Fiji and pass "
+            "--single-stack."
+        ) from error
 
 
 def _write_markers(path: Path, counted: Counted, about: dict[str, Any], kind: str, *, first: int, step: int) -> None:
@@ -158,8 +152,7 @@ def _write_markers(path: Path, counted: Counted, about: dict[str, Any], kind: st
         )
         for part in counted.parts(*"zyx"):
             z, y, x = (
-                np.floor(part[axis] + 0.5).clip(0, size - 1).astype(np.int64)
-                for axis, size in zip("zyx", counted.summary["shape"], strict=True)
+                nearest_voxels(part[axis], 0, size) for axis, size in zip("zyx", counted.summary["shape"], strict=True)
             )
             file.writelines(map(_MARKER.format, x.tolist(), y.tolist(), (first + step * z).tolist()))
         file.write("    </Marker_Type>\n  </Marker_Data>\n</CellCounter_Marker_File>\n")

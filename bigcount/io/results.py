@@ -27,7 +27,7 @@ AUDIT_PAGE, AUDIT_RESULT = "audit.html", "audit.json"
 WORK = ".bigcount"
 _TOTALS, _DETAILS = (SUMMARY, COUNTS, REGIONS, REPORT), (*TABLES.values(), LABELS)
 _RESULTS = _TOTALS + _DETAILS
-_LEDGER = "written"  # the SHA-256 of each result that bigcount wrote here, one a line
+_LEDGER = "written"
 logger = logging.getLogger("bigcount")
 
 
@@ -44,6 +44,27 @@ def check_output(out: Path, *sources: Path | None) -> None:
 def is_result(out: Path, path: Path) -> bool:
     """Tell whether a count into ``out`` would take this path for one of its results."""
     return any(path.resolve().is_relative_to(out.resolve() / name) for name in (*_RESULTS, WORK))
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """The digests of what was written, one a line. Most formats have no place for a mark, and an edit would keep it."""
+
+    path: Path
+
+    def add(self, *digests: str) -> None:
+        """Call this before the files take their names."""
+        self.path.parent.mkdir(exist_ok=True)
+        with self.path.open("a") as file:
+            file.write("".join(f"\n{digest}" for digest in digests))  # a killed run may have left half a line
+        _sync(self.path)
+
+    def __contains__(self, digest: str) -> bool:
+        return self.path.is_file() and digest in self.path.read_text(errors="replace").split()
+
+    def may_replace(self, path: Path) -> bool:
+        """Tell whether a name is free, or holds a file just as it was written."""
+        return not os.path.lexists(path) or (path.is_file() and not path.is_symlink() and digest_of(path) in self)
 
 
 @dataclass(frozen=True)
@@ -64,9 +85,7 @@ class Output:
         """
         drafts = {name: made if isinstance(made, Path) else self._draft(name, made) for name, made in results.items()}
         new = {name: digest_of(draft) for name, draft in drafts.items()}
-        with (self.work / _LEDGER).open("a") as ledger:
-            ledger.write("".join(f"\n{digest}" for digest in new.values()))  # a killed run may have left half a line
-        _sync(self.work / _LEDGER)
+        Ledger(self.work / _LEDGER).add(*new.values())
 
         old = _own_results(self.path)
         kept = {name for name in _DETAILS if name in new and new[name] == old.get(name)}
@@ -150,11 +169,9 @@ def summary_text(summary: dict[str, Any]) -> str:
 
 def _own_results(out: Path) -> dict[str, str]:
     """Return the digest of each result in a folder, and refuse one that is not bigcount's."""
-    ledger = out / WORK / _LEDGER
-    ours = ledger.read_text(errors="replace").split() if ledger.is_file() else []
     found = {name: digest_of(out / name) for name in _RESULTS if os.path.lexists(out / name)}
     for name, digest in found.items():
-        if digest not in ours:
+        if digest not in Ledger(out / WORK / _LEDGER):
             raise BigcountError(
                 f"{out / name} was edited or was not written by bigcount, going by the record in {out / WORK}; "
                 "move it, or choose another folder with -o."

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from bigcount.blockwise.run import Reader, Runner
-from bigcount.geometry import Box, Shape, as_shape
+from bigcount.geometry import Box, Shape, as_shape, nearest_voxels
 from bigcount.io.tables import Columns
 from bigcount.io.volume import Volume
 from bigcount.regions.runs import find_runs, require_few
@@ -34,8 +34,7 @@ class Overlay:
     counted: Box  #: in the image
 
     def to_labels(self, axis: int, positions: NDArray[Any]) -> NDArray[np.int64]:
-        start, stop = self.counted.spans[axis]
-        voxels = np.floor(positions + 0.5).clip(start, stop - 1).astype(np.int64)
+        voxels = nearest_voxels(positions, *self.counted.spans[axis])
         return np.asarray((2 * voxels + 1) * self.labels[axis] // (2 * self.image[axis]))
 
     def edges(self, axis: int, box: Box) -> NDArray[np.int64]:
