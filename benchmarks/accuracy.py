@@ -19,6 +19,7 @@ import cases
 import numpy as np
 import painting
 import pandas as pd
+from doc_tables import table
 from real import RealVolume, real_volumes
 from trained import ADAPTED_TO, DIAMETER, PAINTED_AFTER, Work
 
@@ -212,8 +213,7 @@ def main() -> None:
         bench = Bench(functools.partial(bigcount.count, client=client, device="cpu"), Work(args.work), args.model)
         for name in args.tables:
             heading, *rows = TABLES[name](bench)
-            lines = ("| " + " | ".join(map(str, row)) + " |" for row in [heading, ["---"] * len(heading), *rows])
-            print(f"{TABLES[name].__doc__}\n", *lines, "", sep="\n", flush=True)
+            print(TABLES[name].__doc__, table(heading, rows), sep="\n\n", end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

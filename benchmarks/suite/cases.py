@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from volumes import Tissue
 
-from bigcount.geometry import Shape, as_shape
+from bigcount.geometry import Shape, as_shape, show
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,8 @@ class Case:
     def cut_to(self, side: int) -> "Case":
         shape = as_shape(np.minimum(self.tissue.shape, side))
         crops = {name: as_shape(np.minimum(crop, shape)) for name, crop in self.peers.items()}
-        return replace(self, tissue=replace(self.tissue, shape=shape), peers=crops)
+        title = self.title + f", cut to {show(shape)}" * (shape != self.tissue.shape)
+        return replace(self, title=title, tissue=replace(self.tissue, shape=shape), peers=crops)
 
 
 _SMALL, _DENSE, _LARGE = Tissue((128, 128, 128)), Tissue((512, 512, 512)), Tissue((1024, 1024, 1280))
