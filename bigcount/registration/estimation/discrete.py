@@ -1,0 +1,84 @@
+"""One round of the paper's discrete optimisation: every control point of every section picks a displacement.
+
+::
+
+    section i + 1    ·───·───·
+                     ┊   ┊   ┊     ┊ Θ_C, the correlation between neighbours
+    section i        ·───·───·     ─ Θ_S, the regulariser
+                                   · Θ_R, the information shared with the reference
+
+Both kinds of edge cost depend only on the difference of their two labels. That keeps the tables small, and stops
+two sections from sliding together toward easier texture.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from bigcount.registration.estimation import correlation, mrf
+from bigcount.registration.estimation.energy import Energy
+from bigcount.registration.estimation.grid import Grid, Level
+from bigcount.registration.estimation.information import Pair
+from bigcount.registration.estimation.tune import T
+
+REACH = 2  #: labels are a square of 5 × 5 displacements
+_SWEEPS = 2
+_FORBIDDEN = 1e6
+
+
+def improve(energy: Energy, grid: Grid, level: Level, stride: int, controls: Tensor) -> Tensor:
+    """Try displacements that are ``stride`` of the level's pixels apart."""
+    moves, differences = (_square(reach, controls) * (stride * level.step) for reach in (REACH, 2 * REACH))
+    area = (level.step / grid.spacing) ** 2  # costs are for a cell of the grid, whatever its pixels
+    unary = _reference_costs(energy, level, stride, controls) * area
+    unary += 1e-4 * (moves / grid.spacing).square().sum(1)  # where nothing shows, stay
+    if energy.holds_first:
+        unary[0] = _FORBIDDEN * moves.any(1)
+    pairwise = controls.new_zeros(3, len(controls), *grid.shape, len(differences))
+    _neighbour_costs(energy, level, stride, controls, pairwise[0])
+    pairwise[0] *= area
+    for axis in (1, 2):
+        strain = (controls - controls.roll(-1, axis + 1)).movedim(1, -1)
+        # The squared difference, less the part that no label changes
+        pairwise[axis] = 2 * strain @ differences.T + differences.square().sum(1)
+    pairwise[1:] *= energy.stiffness * T.get("ms", 1.0) / grid.spacing**2
+    chosen = mrf.solve(unary, pairwise, _entries(controls), _SWEEPS)
+    return energy.settle(grid, controls + moves[chosen].movedim(-1, 1))
+
+
+def _reference_costs(energy: Energy, level: Level, stride: int, controls: Tensor) -> Tensor:
+    costs = controls.new_zeros(len(controls), *controls.shape[2:], (2 * REACH + 1) ** 2)
+    for index, (section, reference) in enumerate(zip(energy.sections, energy.references, strict=True)):
+        if reference:
+            pair = Pair.of(section, reference, level, controls[index], energy.softness)
+            costs[index] = pair.shifted_costs(_offsets(REACH, stride), level.gather).movedim(0, -1)
+    return costs
+
+
+def _neighbour_costs(energy: Energy, level: Level, stride: int, controls: Tensor, costs: Tensor) -> None:
+    @functools.lru_cache(2)
+    def detail(index: int) -> Tensor:
+        return torch.mul(*energy.sections[index].detail(level.positions(controls[index]), level.step))
+
+    pool = functools.partial(level.gather, power=2)
+    for index, gamma in enumerate(energy.links):
+        if gamma:
+            first, second = detail(index), detail(index + 1)
+            products = correlation.shifted_products(first, second, _offsets(2 * REACH, stride), pool)
+            costs[index] = products.movedim(0, -1) * (-gamma * T.get("mg", 4.0) * correlation.overall(first, second).sign())
+
+
+def _offsets(reach: int, stride: int) -> list[int]:
+    return [stride * offset for offset in range(-reach, reach + 1)]
+
+
+def _square(reach: int, like: Tensor) -> Tensor:
+    return torch.cartesian_prod(*[like.new_tensor(_offsets(reach, 1))] * 2)
+
+
+def _entries(like: Tensor) -> Tensor:
+    """Return, for each two labels, which of the differences is the first less the second."""
+    labels = _square(REACH, like)
+    dy, dx = (labels[:, None] - labels + 2 * REACH).long().unbind(-1)
+    return dy * (4 * REACH + 1) + dx

@@ -1,0 +1,99 @@
+"""The control points of a free-form deformation over a frame."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bigcount.registration.estimation.picture import Frame
+from bigcount.registration.spline import Floats, basis, control_count
+from bigcount.registration.transform import STEEPEST
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Control points are tensors of (..., 2, rows, columns) displacements."""
+
+    extent: tuple[float, float]
+    spacing: float
+    device: torch.device
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = (control_count(side, self.spacing) for side in self.extent)
+        return rows, columns
+
+    def halved(self) -> Grid:
+        return Grid(self.extent, self.spacing / 2, self.device)
+
+    def halve(self, controls: Tensor) -> Tensor:
+        """Return the same deformation on the ``halved`` grid."""
+        for axis, count in zip((-2, -1), self.halved().shape, strict=True):
+            old = controls.movedim(axis, -1)
+            between = (old[..., :-1] + old[..., 1:]) / 2
+            at = (old[..., :-1] + 6 * old[..., 1:] + old.roll(-2, -1)[..., :-1]) / 8  # the last is cut off
+            controls = torch.stack([between, at], -1).flatten(-2)[..., :count].movedim(-1, axis)
+        return controls
+
+    def unfolded(self, controls: Tensor) -> Tensor:
+        """Flatten the deformation wherever it is steeper than a transform may be, and leave the rest as it is."""
+        limit = STEEPEST * self.spacing
+        if max(controls.diff(dim=axis).abs().max() for axis in (-2, -1)) <= limit:
+            return controls
+        # The mean of the highest gentle field below the control points, and of the lowest above them
+        bounds = torch.stack([controls, -controls])
+        for _ in "yx":
+            ramp = limit * torch.arange(bounds.shape[-1], device=self.device)
+            before = (bounds - ramp).cummin(-1).values + ramp
+            after = (bounds + ramp).flip(-1).cummin(-1).values.flip(-1) - ramp
+            bounds = torch.minimum(before, after).mT
+        return (bounds[0] - bounds[1]) / 2
+
+    def at(self, step: float) -> Level:
+        return _level(self, step)
+
+
+class Level:
+    """A grid, and the pixels of one size over its frame."""
+
+    def __init__(self, grid: Grid, step: float) -> None:
+        self.step = step
+        frame = Frame(grid.extent, step)
+        self.pixels = frame.positions(grid.device)
+        #: For each axis, (pixels, control points): the paper's η
+        self.weights = [
+            self.pixels.new_tensor(basis(axis, grid.spacing, count))
+            for axis, count in zip(frame.axes(), grid.shape, strict=True)
+        ]
+        self._axes = frame.axes()
+
+    def displacement(self, controls: Tensor) -> Tensor:
+        return self.weights[0] @ controls @ self.weights[1].T
+
+    def positions(self, controls: Tensor) -> Tensor:
+        return self.displacement(controls).add_(self.pixels)
+
+    def gather(self, images: Tensor, power: int = 1) -> Tensor:
+        """Sum images over each control point, weighted by a power of η."""
+        rows, columns = self.weights if power == 1 else (weights**power for weights in self.weights)
+        return rows.T @ images @ columns
+
+    def pooling(self, coarse: Level) -> functools.partial[Tensor]:
+        """Return a function that shares each pixel among the nearest of ``coarse``, and so keeps the sum."""
+        shares = (_shares(mine, theirs) for mine, theirs in zip(self._axes, coarse._axes, strict=True))
+        return functools.partial(_pool, *map(self.pixels.new_tensor, shares))
+
+
+_level = functools.lru_cache(12)(Level)
+
+
+def _shares(fine: Floats, coarse: Floats) -> Floats:
+    return np.array([np.interp(fine, coarse, one) for one in np.eye(len(coarse))])
+
+
+def _pool(rows: Tensor, columns: Tensor, images: Tensor) -> Tensor:
+    return rows @ (images @ columns.T)

@@ -1,0 +1,129 @@
+"""Find the affine map between two images, at any rotation and in any stains."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bigcount.registration.estimation import correlation
+from bigcount.registration.estimation.affines import angle_of, scale_of, shift, turn
+from bigcount.registration.estimation.correlation import Texture
+from bigcount.registration.estimation.filters import blur, slope
+from bigcount.registration.estimation.picture import Frame, Picture, View
+from bigcount.registration.spline import Floats
+
+FINEST = 256  #: pixels across the tissue in the last fit
+_COARSEST = 64
+_ANGLES = 72
+_CANDIDATES = 3
+_POOLED = 32
+_STEPS = 6
+_MOST_STRETCH = 1.6
+_RIGIDITY = 300.0
+_TIE = 0.03  # a half turn must match better by this share, or else round objects would spin
+
+
+@dataclass(frozen=True)
+class Match:
+    affine: Floats  #: from the fixed image to the moving one
+    score: float  #: how well the directions of their edges agree: 1 at best, and about 0 by chance
+
+
+def match(fixed: Picture, moving: Picture, scale: float = 1.0) -> Match:
+    """``scale`` is roughly how many pixels of ``moving`` span one of ``fixed``."""
+    square = _Square(fixed, moving, scale)
+    fits = [square.fit(start.affine, _COARSEST) for start in square.search()]
+    best = max(fits, key=lambda fit: square.score(fit, _COARSEST) * (1 - _TIE * abs(math.sin(angle_of(fit) / 2)) ** 0.5))
+    best = square.fit(square.fit(best, FINEST // 2), FINEST)
+    return Match(best @ np.linalg.inv(square.fixed.affine), square.score(best, FINEST // 2))
+
+
+def find_scale(fixed: Picture, moving: Picture) -> Match:
+    """As ``match``, where the scale is not known."""
+    guess = moving.tissue[1] / fixed.tissue[1]
+    scales = [guess * 2 ** (sixth / 6) for sixth in range(-6, 7)]
+    scales.sort(key=lambda scale: -_Square(fixed, moving, scale).search()[0].score)
+    return max((match(fixed, moving, scale) for scale in scales[:3]), key=lambda found: found.score)
+
+
+class _Square:
+    """A frame of side 1 around the tissue. Its affines lead from there to the moving image."""
+
+    def __init__(self, fixed: Picture, moving: Picture, scale: float) -> None:
+        (centre, side), (self._centre, other) = fixed.tissue, moving.tissue
+        side = float(np.clip(other / scale, side, 1.5 * side))
+        self.fixed, self._moving, self._scale = View(fixed, _placing(centre, 0, side)), moving, side * scale
+
+    def search(self) -> list[Match]:
+        """Try every rotation and shift. Return the best few, the best first, and last the best that does not turn."""
+        size, angles = 2 * _COARSEST, np.arange(_ANGLES) * 2 * np.pi / _ANGLES
+        target = _directions(self.fixed, _COARSEST)
+        # The moving image is wider, so that its corners are there to turn into the frame.
+        wide = View(self._moving, _placing(self._centre, 0, 1.5 * self._scale))
+        turned = _turn_directions(_directions(wide, 3 * _COARSEST // 2), angles)
+        turned /= (turned.abs().square().sum((1, 2), keepdim=True).sqrt() * target.norm()).clamp_min(1e-6)
+        spectra = torch.fft.fft2(turned, (size, size)).mul_(torch.fft.fft2(target, (size, size)).conj())
+        peaks, places = (found.cpu().numpy() for found in torch.fft.ifft2(spectra).real.flatten(1).max(1))
+        offsets = (np.stack(np.divmod(places, size), axis=1) + size // 2) % size - size // 2
+        is_peak = (peaks >= np.roll(peaks, 1)) & (peaks >= np.roll(peaks, -1)) & (peaks >= 0.6 * peaks.max())
+        best = [index for index in np.argsort(-peaks, kind="stable") if is_peak[index]][:_CANDIDATES]
+        return [
+            Match(_placing(self._centre, angles[i], self._scale) @ shift(offsets[i] / _COARSEST), float(peaks[i]))
+            for i in best + [0] * (0 not in best and bool(peaks[0] >= 0.6 * peaks.max()) or not best)
+        ]
+
+    def fit(self, affine: Floats, size: int) -> Floats:
+        """Improve an affine by Gauss-Newton steps on the local correlation, with a little pull toward rigidity."""
+
+        def pool(images: Tensor) -> Tensor:
+            return functional.avg_pool2d(images, size // _POOLED, divisor_override=1)
+
+        positions = Frame((1, 1), 1 / size).positions(self._moving.device)
+        target = Texture.of(self.fixed, positions, 1 / size, pool)
+        cells = (np.indices((_POOLED, _POOLED)).reshape(2, -1) + 0.5) / _POOLED - 0.5
+        terms = np.vstack([cells, np.ones(_POOLED**2)])
+        strains = np.array([[1, 0, 0, 0, 0, 0], [0, 0, 0, 0, 1, 0], [0, 0.7, 0, 0.7, 0, 0]])
+        for _ in range(_STEPS):
+            texture = Texture.of(View(self._moving, affine), positions, 1 / size, pool)
+            pulls = correlation.pull(texture, target, pool, 1.5 * correlation.WINDOW * _POOLED / size)
+            forces, curvatures = np.split(pulls.flatten(1).cpu().numpy(), [2])
+            yy, yx, xx = (terms * curvatures[:, None]) @ terms.T
+            strain = (turn(-angle_of(affine)) @ affine / self._scale - np.eye(3))[:2].ravel()
+            stiff = _RIGIDITY * strains.T @ strains
+            curvature = np.block([[yy, yx], [yx, xx]]) + stiff + _RIGIDITY * np.eye(6)
+            step = np.linalg.solve(curvature, -(forces @ terms.T).ravel() - stiff @ strain)
+            moved = affine @ shift(0.5) @ (np.eye(3) + np.append(step, [0, 0, 0]).reshape(3, 3)) @ shift(-0.5)
+            if np.abs(np.log(np.linalg.svd(moved[:2, :2])[1] / self._scale)).max() > math.log(_MOST_STRETCH):
+                break
+            affine = moved
+            if np.abs(step).max() * size < 0.05:
+                break
+        return affine
+
+    def score(self, affine: Floats, size: int) -> float:
+        one, other = _directions(self.fixed, size), _directions(View(self._moving, affine), size)
+        return correlation.overall(torch.view_as_real(one), torch.view_as_real(other)).item()
+
+
+def _placing(centre: Floats, angle: float, side: float) -> Floats:
+    return shift(centre) @ turn(angle, side) @ shift(-0.5)
+
+
+def _directions(view: View, size: int) -> Tensor:
+    """Return the edges as complex numbers of twice their angle, so that it is all one which side is darker."""
+    grey, inside = view.grey(Frame((1, 1), 1 / size).positions(view.picture.device), 1 / size)
+    edges = torch.complex(*slope(blur(grey, 0.8))) * (blur(inside, 1.0) > 0.9)
+    strength = edges.abs().square()
+    return edges.square() / (strength + 0.5 * strength.sum() / inside.sum().clamp_min(1) + 1e-9)
+
+
+def _turn_directions(wide: Tensor, angles: Floats) -> Tensor:
+    """Return the middle of ``wide`` at each angle."""
+    matrices = np.array([turn(-angle, _COARSEST / len(wide))[:2] for angle in angles])  # in torch's order, x and y
+    planes = torch.view_as_real(wide).movedim(-1, 0)
+    grid = functional.affine_grid(planes.new_tensor(matrices), [len(angles), 2, _COARSEST, _COARSEST], False)
+    turned = functional.grid_sample(planes.expand(len(angles), -1, -1, -1), grid, align_corners=False)
+    return torch.complex(turned[:, 0], turned[:, 1]) * wide.new_tensor(np.exp(-2j * angles))[:, None, None]

@@ -1,0 +1,142 @@
+"""An image at every reduced size, to be sampled through a transform."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bigcount.registration.estimation.affines import scale_of
+from bigcount.registration.estimation.filters import blur, slope
+from bigcount.registration.estimation.tune import T
+from bigcount.registration.spline import Floats
+from bigcount.registration.stack import Section
+
+_NOISE_SIGMA = 0.7  # in a level's pixels, as is the next
+_LOCAL_SIGMA = 5.0
+_FLAT = 0.3  # of an image's typical detail. Less is not amplified.
+_THUMBNAIL = 96
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Square pixels of side ``step`` that cover ``extent``."""
+
+    extent: tuple[float, float]
+    step: float
+
+    def axes(self) -> list[Floats]:
+        return [(np.arange(max(math.ceil(side / self.step - 0.01), 1)) + 0.5) * self.step for side in self.extent]
+
+    def positions(self, device: torch.device) -> Tensor:
+        """Return the (2, y, x) centres of the pixels."""
+        axes = [torch.tensor(axis, dtype=torch.float32, device=device) for axis in self.axes()]
+        return torch.stack(torch.meshgrid(*axes, indexing="ij"))
+
+
+class Picture:
+    def __init__(self, section: Section, longest: float, device: torch.device) -> None:
+        """Read a section with at most ``longest`` pixels along a side, and scale its values to about 0 to 1."""
+        self.extent = np.array(section.shape, float)
+        self.device = device
+        self._finest = max(self.extent.max() / longest, 1)
+        grey = torch.tensor(section.grey(self._shape(self._finest)), device=device)
+        some = grey.flatten()[:: grey.numel() // 2**16 + 1]
+        low, high = some.quantile(some.new_tensor([0.001, 0.999])).tolist()
+        if high == low:
+            low, high = grey.min().item(), grey.max().item()
+        self._range = high - low
+        self._grey = ((grey - low) / (self._range or 1)).clamp_(0, 1)
+        self._greys: dict[tuple[int, int], Tensor] = {}
+        self._tones: dict[tuple[int, int], Tensor] = {}
+        self._details: dict[tuple[int, int], Tensor] = {}
+
+    def grey(self, step: float) -> Tensor:
+        """Return the picture with pixels of about ``step``."""
+        if (shape := self._shape(step)) not in self._greys:
+            shrunk = functional.interpolate(self._grey[None, None], shape, mode="bilinear", antialias=True)
+            self._greys[shape] = self._grey if shape == self._grey.shape else shrunk[0, 0]
+        return self._greys[shape]
+
+    def tones(self, step: float) -> Tensor:
+        """As ``grey``, for the first few Chebyshev polynomials of the grey values before they were shrunk."""
+        if (shape := self._shape(step)) not in self._tones:
+            grey = 2 * self._grey - 1
+            tones = [torch.ones_like(grey), grey]
+            for _ in range(T.get("K", 4) - 1):
+                tones.append(2 * grey * tones[-1] - tones[-2])
+            self._tones = {shape: functional.interpolate(torch.stack(tones[1:])[None], shape, mode="bilinear", antialias=True)[0]}
+        return self._tones[shape]
+
+    def detail(self, step: float) -> Tensor:
+        """As ``grey``, with a local mean of 0 and a local variance of 1. Products of two are local correlations."""
+        if (shape := self._shape(step)) not in self._details:
+            detail = blur(self.grey(step), _NOISE_SIGMA)
+            detail = detail - blur(detail, _LOCAL_SIGMA)
+            energy = blur(detail.square(), _LOCAL_SIGMA)
+            self._details[shape] = detail / (energy + _FLAT**2 * energy.mean() + 1e-9).sqrt()
+        return self._details[shape]
+
+    @property
+    def contrast(self) -> float:
+        """The strength of the picture's features, in the file's units."""
+        return self._edges.square().mean().sqrt().item() * self._range
+
+    @functools.cached_property
+    def tissue(self) -> tuple[Floats, float]:
+        """The centre and the side of a square that holds most of what the picture shows."""
+        edges = self._edges
+        weights = (edges > 0.5 * edges.square().mean().sqrt() + 1e-6).cpu().numpy()
+        if weights.sum() < 4:
+            return self.extent / 2, float(self.extent.max())
+        places = (np.argwhere(weights) + 0.5) * self.extent / weights.shape
+        return places.mean(axis=0), float(4 * np.sqrt(np.linalg.eigvalsh(np.cov(places.T))[-1]))
+
+    def sample(self, image: Tensor, affine: Floats, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Return one of this picture's levels at ``affine · positions``, and as 0 or 1 where that lies inside it."""
+        unit = 2 * affine[:2] / self.extent[:, None] - [0, 0, 1]
+        matrix = positions.new_tensor(unit[::-1].copy())  # torch wants x before y
+        grid = torch.addmm(matrix[:, 2:], matrix[:, :2], positions.flatten(1)).view_as(positions)
+        values = functional.grid_sample(
+            image.view(1, -1, *image.shape[-2:]), grid.movedim(0, -1)[None], padding_mode="border", align_corners=False
+        )
+        return values.view(*image.shape[:-2], *grid.shape[1:]), torch.maximum(*grid.abs_()).lt_(1)
+
+    @functools.cached_property
+    def _edges(self) -> Tensor:
+        return torch.hypot(*slope(blur(self.grey(self.extent.max() / _THUMBNAIL), 1.0)))
+
+    def _shape(self, step: float) -> tuple[int, int]:
+        height, width = (max(round(side / max(step, self._finest)), 1) for side in self.extent)
+        return height, width
+
+
+@dataclass(frozen=True)
+class View:
+    """A picture as it is seen from a frame."""
+
+    picture: Picture
+    affine: Floats
+    bend: Callable[[float], Tensor] | None = None  #: a deformation that it has already, on pixels of a given size
+
+    def grey(self, positions: Tensor, step: float) -> tuple[Tensor, Tensor]:
+        return self._sample(self.picture.grey(self._own(step)), positions, step)
+
+    def tones(self, positions: Tensor, step: float) -> tuple[Tensor, Tensor]:
+        return self._sample(self.picture.tones(self._own(step)), positions, step)
+
+    def detail(self, positions: Tensor, step: float) -> tuple[Tensor, Tensor]:
+        return self._sample(self.picture.detail(self._own(step)), positions, step)
+
+    def _sample(self, image: Tensor, positions: Tensor, step: float) -> tuple[Tensor, Tensor]:
+        return self.picture.sample(image, self.affine, positions + self.bend(step) if self.bend else positions)
+
+    def _own(self, step: float) -> float:
+        # In quarter octaves, so that a slightly different affine finds its level made already
+        return step * float(2 ** (round(4 * math.log2(scale_of(self.affine))) / 4))
