@@ -61,7 +61,7 @@ def create_levels(pyramid: Pyramid) -> None:
         zarr.create_array(
             pyramid.folder / str(index),
             shape=(*dict(pyramid.leading).values(), *level.shape),
-            dtype=pyramid.dtype.newbyteorder("<"),
+            dtype=pyramid.dtype.newbyteorder("<").str,  # zarr does not know C's long long, which TIFFs give
             chunks=(*ones, *level.chunk),
             shards=(*ones, *level.shard),
             compressors=BloscCodec(**_BLOSC, shuffle="bitshuffle", typesize=pyramid.dtype.itemsize),

@@ -28,6 +28,12 @@ class Content:
         first = {len(section.channels): section for section in reversed(present)}
         if len(first) == 1:
             channels = present[0].channels
+            for section in present:
+                if section.channels != channels and set(section.channels) == set(channels):
+                    raise BigcountError(
+                        f"{section.name} has its channels in another order than {present[0].name}; "
+                        "save every section with the same order."
+                    )
         elif all(count == 1 or section.channels[:3] == RGB for count, section in first.items()):
             channels = RGB
         else:

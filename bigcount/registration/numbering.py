@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bigcount.errors import BigcountError
 from bigcount.io.folders import natural_order
-from bigcount.io.slice_names import sequences
+from bigcount.io.slice_names import read_axes, sequences
 
 LONGEST_GAP = 50
 _MARKER = re.compile(r"(?i)(?<![a-z])(?:cd|ck|krt|il-?)$")  # CD3, CD4 and CD8 are stains, and no series
@@ -33,6 +33,12 @@ def series_numbers(paths: Sequence[Path]) -> dict[Path, int]:
 
 def put_in_order(paths: Sequence[Path]) -> list[Path]:
     """Sort files by name, and refuse two for one place."""
+    if any("c" in read_axes(group, set())[0].values() for group in sequences(paths)):
+        logger.warning(
+            "The names in %s seem to tell channels apart, but each file is taken as a section; if they do, "
+            "register one channel's files, and give the others to `bigcount warp`.",
+            paths[0].parent,
+        )
     numbers = series_numbers(paths)
     ordered = sorted(paths, key=numbers.__getitem__ if len(numbers) == len(paths) else _by_stem)
     for before, after in itertools.pairwise(ordered):

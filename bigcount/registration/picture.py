@@ -18,6 +18,7 @@ from bigcount.registration.section import RGB, Read, Section, Size, area_average
 
 PNG, JPEG = b"\x89PNG", b"\xff\xd8\xff"
 MOST_PIXELS = 2**28
+_OVERSAMPLING = 4
 _PNG_DEPTH_AT = 24  # the byte of the header that gives the bits of a sample
 #: For each EXIF orientation: whether to swap the axes, and then the steps along y and x.
 _TURNS = {
@@ -45,7 +46,7 @@ class Picture(Section):
         order = -1 if self.turn[0] else 1
         (height, width), (rows, columns) = self.shape[::order], shape[::order]
         # A JPEG's blocks decode to a half, a quarter or an eighth of their size, in place.
-        pixels = self._decode(max(min(height // rows, width // columns) // 2, 1))
+        pixels = self._decode(max(min(height // rows, width // columns) // _OVERSAMPLING, 1))
         factor = 2 ** round(math.log2(width / pixels.shape[2]))
         extent = (height / factor, width / factor)
         means = area_average(lambda ys, xs: pixels[:, ys, xs], extent, len(pixels), 1, (rows, columns))

@@ -28,6 +28,10 @@ class Section(ABC):
     spacing_um: tuple[float | None, ...]  #: z, y, x, as far as its file says
     chunk: Size  #: what has to be decoded to read one pixel
 
+    @property
+    def is_one_chunk(self) -> bool:
+        return all(chunk >= side for chunk, side in zip(self.chunk, self.shape, strict=True))
+
     @abstractmethod
     def open(self) -> Read:
         """Prepare to read regions at full size."""

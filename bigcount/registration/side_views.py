@@ -1,7 +1,7 @@
 """Cut the stack from the side: as the sections were given, and as the volume holds them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,26 +68,29 @@ def _busiest(image: NDArray[np.float32]) -> Size:
 
 
 def _cut(
-    read: Any, content: Content, scale: float, cuts: Size, piece: tuple[int, Section | None]
+    read: Callable[[int], NDArray[np.float32]],
+    content: Content,
+    scale: float,
+    cuts: Size,
+    piece: tuple[int, Section | None],
 ) -> list[NDArray[Any]]:
-    """Return a plane's row and its column, each as (before and after, pixels, colour). NaN is where nothing lies."""
+    """Return a plane's row and its column, each as (before and after, pixels, colour)."""
     z, section = piece
     after = read(z)
     before = np.full_like(after, np.nan)
     if section:
-        height, width = (max(round(side / scale), 1) for side in section.shape)
-        given = section.reduced((height, width))[: len(after)]
-        canvas, own = zip(*map(_centred, after.shape[1:], (height, width)), strict=True)
-        before[:, *canvas] = given[:, *own]
-    both = np.stack([before, after])
-    lines = both[:, :, cuts[0]], both[:, :, :, cuts[1]]
-    return [
-        (line[:, :3] if content.is_colour else line.mean(axis=1, keepdims=True)).swapaxes(1, 2).copy() for line in lines
-    ]
+        _lay_centred(section, scale, before)
+    lines = [np.stack([image.take(at, axis) for image in (before, after)]) for axis, at in enumerate(cuts, 1)]
+    return [(line[:, :3] if content.is_colour else line.mean(axis=1, keepdims=True)).swapaxes(1, 2) for line in lines]
 
 
-def _centred(outer: int, inner: int) -> tuple[slice, slice]:
-    """Return the part of each of two lengths that they share when their middles meet."""
-    shared = min(outer, inner)
-    first, second = (slice((size - shared) // 2, (size + shared) // 2) for size in (outer, inner))
-    return first, second
+def _lay_centred(section: Section, scale: float, canvas: NDArray[np.float32]) -> None:
+    """Draw a section with ``scale`` of its pixels to one. It may be far larger than the canvas."""
+    sides = [max(round(side / scale), 1) for side in section.shape]
+    reduced = section.reduced((min(sides[0], 2 * _MOST_PIXELS), min(sides[1], 2 * _MOST_PIXELS)))[: len(canvas)]
+    spans = []
+    for axis, side in enumerate(sides, 1):
+        shared = min(side, room := canvas.shape[axis])
+        spans.append(slice((room - shared) // 2, (room + shared) // 2))
+        reduced = reduced.take((np.arange(shared) + (side - shared) // 2) * reduced.shape[axis] // side, axis)
+    canvas[:, *spans] = reduced

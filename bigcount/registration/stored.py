@@ -40,7 +40,11 @@ class Plane(Section):
     palette: NDArray[np.uint8] | None = None  #: (3, values)
 
     def open(self) -> Read:
-        return functools.partial(self._read, self.levels[0])
+        read = functools.partial(self._read, self.levels[0])
+        if not self.is_one_chunk:
+            return read
+        pixels = read(*(slice(0, side) for side in self.shape))
+        return lambda ys, xs: pixels[:, ys, xs]
 
     def reduced(self, shape: Size) -> NDArray[np.float32]:
         def is_enough(array: Any) -> bool:

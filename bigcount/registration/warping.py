@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -73,8 +73,8 @@ def warp_stack(
         discard(folder)
         ome_writer.create_levels(pyramid)
 
-    windows, pixels, tiles, reused = [Window()] * len(content.channels), len(sections), 0, 0
-    pixels *= saved.alignment.shape[0] * saved.alignment.shape[1]
+    windows, pixels = [Window()] * len(content.channels), Box.of(pyramid.levels[0].shape).size
+    tiles = reused = 0
     with (
         contextlib.closing(Journal(folder / "journal")) as journal,
         tqdm(desc="Warping", total=pixels, unit=" pixels", unit_scale=True, smoothing=0, disable=not progress) as bar,
@@ -82,7 +82,8 @@ def warp_stack(
 
         def unfinished() -> Iterator[_Tile]:
             nonlocal tiles, reused
-            for tiles, tile in enumerate(_tiles(sections, saved, pyramid), 1):  # noqa: B007
+            for tile in _tiles(sections, saved, pyramid):
+                tiles += 1
                 if (stamp := journal.stamp(tile.number)) and stamp == _files_stamp(pyramid, tile.box):
                     reused += 1
                     finish(tile, journal.load(tile.number))
@@ -131,7 +132,7 @@ def _tiles(sections: Sequence[Section | None], saved: Saved, pyramid: Pyramid) -
         sources = [placed[each] for each in planes]
         share = (z - planes[0]) / (planes[1] - planes[0]) if planes[1:] else 0
         # What can only be decoded whole is decoded once, for all of its squares.
-        is_whole = any(section.chunk == section.shape for section, _ in sources)
+        is_whole = any(section.is_one_chunk for section, _ in sources)
         for box in [plane] if is_whole else plane.split(layout.shard):
             yield _Tile(number, box, sources, share)
             number += 1
@@ -151,7 +152,7 @@ def _write(pyramid: Pyramid, content: Content, tile: _Tile) -> tuple[bytes, byte
     return _files_stamp(pyramid, tile.box), json.dumps(list(map(dataclasses.astuple, windows))).encode()
 
 
-def _warper(section: Section, transform: Transform, content: Content) -> Any:
+def _warper(section: Section, transform: Transform, content: Content) -> Callable[[Box], NDArray[Any]]:
     read = section.open()
     fill = None if content.is_labels else background(read, section.shape)
 
