@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +17,8 @@ from zarr.core.buffer import Buffer
 
 from bigcount.io.image import Index, StoredArray, naming, to_ranges
 from bigcount.io.stamps import Entry
-from bigcount.io.zarr_stores import CheckedStore, ChunkKeys, Place
+from bigcount.io.zarr_direct import DirectArray, blosc_size
+from bigcount.io.zarr_stores import CheckedStore, ChunkKeys, Folder, Place
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class ZarrArray(StoredArray):
         return cls(array.shape, array.dtype, array.chunks, *stored)
 
     def __getitem__(self, index: Index) -> NDArray[Any]:
+        if (voxels := self._read_directly(index)) is not None:
+            return voxels
         array = self._open()
         try:
             voxels = _read(array, index)
@@ -51,13 +56,30 @@ class ZarrArray(StoredArray):
 
     def listing(self, index: Index) -> Iterable[Entry] | None:
         self._open()
-        metadata = self.place.stat(self._within("zarr.json" if self.zarr_format == 3 else ".zarray"))
+        metadata = self._metadata_stamp()
         chunks = self.place.chunks(self._keys(index))
         return None if metadata is None or chunks is None else itertools.chain(metadata, chunks)
 
     def is_blank(self, index: Index) -> bool:
         chunks = self.place.chunks(self._keys(index))
         return chunks is not None and not any(chunks) and self.is_visible()
+
+    def _read_directly(self, index: Index) -> NDArray[Any] | None:
+        if not isinstance(self.place, Folder):
+            return None
+        try:
+            before = self._metadata_stamp()
+            direct = _direct(self, self.place.root, before)
+            voxels = direct[index] if direct else None
+            return voxels if self._metadata_stamp() == before else None
+        except MemoryError:
+            raise
+        except Exception:  # each codec raises its own kind
+            return None
+
+    def _metadata_stamp(self) -> tuple[Entry, ...] | None:
+        entries = self.place.stat(self._within("zarr.json" if self.zarr_format == 3 else ".zarray"))
+        return None if entries is None else tuple(entries)
 
     def _open(self) -> zarr.Array[Any]:
         try:
@@ -70,12 +92,12 @@ class ZarrArray(StoredArray):
         return array
 
     def _stated_size(self, key: str, value: Buffer) -> int:
-        """Return the size that a chunk says it has. Blosc does not look, and decodes whatever lies beyond its end."""
+        """Return the size that a chunk or a shard says it has."""
         if not self.opening or not key[-1].isdigit():
             return 1
         content = value.as_numpy_array()
         if self.opening == "blosc":
-            return max(int.from_bytes(content[12:16].tobytes(), "little"), 16)
+            return blosc_size(content[:16].tobytes())
         count = math.prod(self.pieces) // math.prod(self.chunks)
         index = content[: 16 * count].view("<i8").reshape(count, 2)  # offsets and sizes, or -1 for an absent chunk
         return int(index.sum(axis=1).max())
@@ -96,6 +118,12 @@ class ZarrArray(StoredArray):
             part = (slice(max(a, r.start), min(b, r.stop)) for (a, b), r in zip(held, to_ranges(index), strict=True))
             with naming(f"{kind} {keys.key(position)}, which holds [{', '.join(f'{a}:{b}' for a, b in held)}]"):
                 _read(array, tuple(part))
+
+
+@functools.lru_cache(16)
+def _direct(array: ZarrArray, root: Path, metadata_stamp: object) -> DirectArray | None:
+    """Parsing the metadata would take longer than reading a small box, so it is done again only if they change."""
+    return DirectArray.of(root, array._open())
 
 
 def _read(array: zarr.Array[Any], index: Index) -> NDArray[Any]:
