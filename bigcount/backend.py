@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -23,12 +24,19 @@ class Backend:
     device: Device
     xp: Any  #: the module numpy or cupy
     ndimage: Any  #: the module scipy.ndimage or cupyx.scipy.ndimage
-    label: Callable[[Array], tuple[Array, int]]  #: 26-connected components, numbered in C order
+    #: Takes a mask and the flat indices of its true voxels. Returns the 26-connected component of each, from 0 in
+    #: C order, and the number of components.
+    label: Callable[[Array, Array], tuple[Array, int]]
+    #: Takes positions and weights, (taps, n) each, and an axis. Returns a function that makes n weighted sums along
+    #: that axis of a float32 array. Each adds in the order of the taps, so its bits do not depend on the rest.
+    mixer: Callable[[NDArray[np.intp], NDArray[np.float32], int], Callable[[Array], Array]]
     #: The Euclidean distance, in voxels, from each true voxel to the nearest false one in the array. There must
     #: be one. A GPU pads the array to a cube, so keep it near that shape.
     distance: Callable[[Array], Array]
     nearest: Callable[[Array], Array]  #: likewise, (3, z, y, x): where that false voxel is
     to_host: Callable[[Array], NDArray[Any]]
+    #: Within it, a thread's copies and kernels do not wait for those of other threads.
+    own_queue: Callable[[], AbstractContextManager[object]]
     batch_voxels: int  #: how many voxels a chain of array operations should take at a time
 
 
@@ -37,18 +45,21 @@ def get_backend(device: Device) -> Backend:
     if device == "cpu":
         from scipy import ndimage
 
-        label = functools.partial(ndimage.label, structure=np.ones((3, 3, 3)))
+        from bigcount.kernels import cpu
+
         edt = ndimage.distance_transform_edt
-        return Backend(device, np, ndimage, label, edt, functools.partial(edt, **_ONLY_INDICES), np.asarray, 2**18)
+        nearest = functools.partial(edt, **_ONLY_INDICES)
+        return Backend(device, np, ndimage, cpu.label, cpu.mixer, edt, nearest, np.asarray, nullcontext, 2**19)
 
     import cupy
     from cucim.core.operations import morphology
-    from cucim.skimage import measure
 
-    cupy_ndimage = importlib.import_module("cupyx.scipy.ndimage")
-    label = functools.partial(measure.label, return_num=True, connectivity=3)
+    from bigcount.kernels import cuda
+
+    ndimage = importlib.import_module("cupyx.scipy.ndimage")
     edt = morphology.distance_transform_edt
-    return Backend(device, cupy, cupy_ndimage, label, edt, functools.partial(edt, **_ONLY_INDICES), cupy.asnumpy, 2**26)
+    nearest = functools.partial(edt, **_ONLY_INDICES)
+    return Backend(device, cupy, ndimage, cuda.label, cuda.mixer, edt, nearest, cupy.asnumpy, cuda.own_stream, 2**26)
 
 
 def choose_device(asked: str) -> Device:

@@ -94,8 +94,7 @@ def find_cores(
     drawn = None if body is None else backend.to_host(body).astype(np.uint32, order="C")
     if not flat.size:
         return replace(NO_BLOCK_CORES, map=drawn)
-    labels, count = backend.label(mask)
-    core = labels.ravel()[flat].astype(np.int32) - 1
+    core, count = backend.label(mask, flat)
     if drawn is not None:
         drawn.put(backend.to_host(flat), backend.to_host(core) + FIRST_CORE)
     height = distance.ravel()[flat].astype(np.int32)

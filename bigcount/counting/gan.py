@@ -11,13 +11,14 @@ from bigcount.counting.background import Relief
 from bigcount.counting.components import NO_BLOCK_CORES, BlockCores, Cores, find_cores
 from bigcount.counting.intensity import Intensity
 from bigcount.counting.plan import Growth, Measures, Plan
-from bigcount.counting.predict import draw, seen_from
-from bigcount.counting.scale import Scale, read_resampled, resampling_bytes
+from bigcount.counting.predict import draw, drawing_bytes, seen_from
+from bigcount.counting.scale import Scale, read_resampled, reading_bytes, resampled_slabs, slabs
 from bigcount.geometry import Box, Lengths, Shape
 from bigcount.networks.weights import Model
 
 # Labels that end at this level of the widened map have the volume of simulated nuclei.
 _SURFACE, _REACH = 37, 0.5  # of 255; and the most diameters from a core
+_CORE_BYTES = 16  # for each voxel of a block, while its cores are found
 _SHRINKS = 3  # input voxels in a model voxel, from which resampling costs little beside reading
 
 
@@ -48,10 +49,9 @@ class _Gan:
 
     def memory(self, block: Box, itemsize: int) -> int:
         seen = self._seen(block)
-        network = self.model.generator.bytes_per_voxel * Box.of(self.tile).grow(self.model.generator.halo).size
         voxels = 0 if self._resamples_first else itemsize * self.source(block).size
-        drawing = 4 * seen.size + 2 * block.size + network
-        return voxels + max(resampling_bytes(self.scale, seen, itemsize), drawing, 20 * block.size)
+        resampling = 4 * seen.size + reading_bytes(self.scale, seen, itemsize) if self._resamples_first else 0
+        return max(voxels + resampling + drawing_bytes(self.model, seen, block, self.tile), _CORE_BYTES * block.size)
 
     def find(self, backend: Backend, block: Box, read: Reader, *, mapped: bool = False) -> BlockCores:
         distance = self._distance(backend, block, read)
@@ -66,13 +66,16 @@ class _Gan:
 
     def _distance(self, backend: Backend, block: Box, read: Reader) -> Array | None:
         seen, source = self._seen(block), self.source(block)
+        image: Iterable[tuple[Box, Array]]
         if self._resamples_first:
-            image = read_resampled(backend, read, self.scale, seen)
-            wanted = self.relief.near(backend, _reader(image, seen), block)
+            whole = read_resampled(backend, read, self.scale, seen)
+            wanted = self.relief.near(backend, _reader(whole, seen), block)
+            image = ((part, whole[part.within(seen)]) for part in slabs(seen, backend.batch_voxels))
         else:
             read = _reader(backend.xp.asarray(read(source)), source)
             wanted = self.relief.near(backend, read, block)
-            image = None if wanted is False else read_resampled(backend, read, self.scale, seen)
+            image = resampled_slabs(backend, read, self.scale, seen)
+            del read  # so that the voxels are freed once they are resampled
         if wanted is False:
             return None
         mask = None if wanted is True else wanted

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,22 +61,9 @@ class Scale:
         return np.clip(voxels, 0, self.input_shape[axis] - 1), (weights / sum(weights)).astype(np.float32)
 
 
-def resample_axis(backend: Backend, voxels: Array, scale: Scale, axis: int, box: Box, start: int) -> Array:
-    """Resample one axis of float32 ``voxels``, which begin at input position ``start``, onto ``box``.
-
-    Each voxel is a sum in a fixed order, so its bits do not depend on the box that it is computed in.
-    """
-    positions, weights = map(backend.xp.asarray, scale.taps(axis, box))
-    weights = weights.reshape(len(weights), -1, *[1] * (2 - axis))
-    total = voxels.take(positions[0] - start, axis) * weights[0]
-    for tap in range(1, len(weights)):
-        total += voxels.take(positions[tap] - start, axis) * weights[tap]
-    return total
-
-
 def resample(backend: Backend, voxels: Array, scale: Scale) -> Array:
     for axis in (1, 2, 0):
-        voxels = resample_axis(backend, voxels, scale, axis, Box.of(scale.model_shape), 0)
+        voxels = backend.mixer(*scale.taps(axis, Box.of(scale.model_shape)), axis)(voxels)
     return voxels
 
 
@@ -91,44 +79,63 @@ def is_usable(voxels: Array) -> Array:
 
 def read_resampled(backend: Backend, read: Reader, scale: Scale, box: Box) -> Array:
     """Return a box of the model's grid as float32. Voxels that are NaN or infinite are left out of each mean."""
-    source = scale.source(box)
-    xp = backend.xp
-    values = xp.empty((source.shape[0], *box.shape[1:]), np.float32)
-    missing = None
-    for slab in slabs(source):
-        voxels = xp.asarray(read(slab))
-        for part in slabs(slab, backend.batch_voxels):
-            floats, where = voxels[part.within(slab)], part.within(source)[0]
-            if floats.dtype.kind == "f" and not (usable := is_usable(floats)).all():
-                floats = xp.where(usable, floats, 0)
-                missing = xp.zeros_like(values) if missing is None else missing
-                missing[where] = _resample_planes(backend, ~usable, scale, box, source)
-            values[where] = _resample_planes(backend, floats, scale, box, source)
-
-    image = resample_axis(backend, values, scale, 0, box, source.start[0])
-    if missing is not None:
-        present = 1 - resample_axis(backend, missing, scale, 0, box, source.start[0])
-        image = xp.where(present > 1e-3, image / xp.maximum(present, 1e-3), -xp.inf)
+    image = backend.xp.empty(box.shape, np.float32)
+    for part, values in resampled_slabs(backend, read, scale, box):
+        image[part.within(box)] = values
     return image
 
 
-def resampling_bytes(scale: Scale, box: Box, itemsize: int) -> int:
-    """Return the most that ``read_resampled`` holds. Two slabs overlap, and floats may need a mask."""
+def resampled_slabs(backend: Backend, read: Reader, scale: Scale, box: Box) -> Iterator[tuple[Box, Array]]:
+    """Yield what ``read_resampled`` returns in runs of planes, which on a CPU are small enough to stay in the cache."""
+    xp, (positions, weights) = backend.xp, scale.taps(0, box)
+    arriving = _resample_planes(backend, read, scale, box)
+    held: list[_Planes] = []
+    for part in slabs(box, 2 * backend.batch_voxels / max(scale.step[0], 1)):
+        own = part.within(box)[0]
+        while not held or held[-1].stop <= positions[-1, own][-1]:
+            held.append(next(arriving))
+        held = [planes for planes in held if planes.stop > positions[0, own][0]]
+        mix = backend.mixer(positions[:, own] - held[0].start, weights[:, own], 0)
+        image = mix(xp.concatenate([planes.values for planes in held]))
+        if any(planes.missing is not None for planes in held):
+            missing = [xp.zeros_like(planes.values) if planes.missing is None else planes.missing for planes in held]
+            present = 1 - mix(xp.concatenate(missing))
+            image = xp.where(present > 1e-3, image / xp.maximum(present, 1e-3), -xp.inf)
+        yield part, image
+
+
+def reading_bytes(scale: Scale, box: Box, itemsize: int) -> int:
+    """Return the most that ``resampled_slabs`` holds. Two slabs overlap, and floats may need a mask."""
     source = scale.source(box)
     held = min(source.size, 2 * max(_SLAB_VOXELS, math.prod(source.shape[1:])))
-    copies = 2 if itemsize >= 4 else 1
-    return itemsize * held + 4 * copies * (source.shape[0] * math.prod(box.shape[1:]) + 3 * box.size)
+    planes = 4 * math.ceil(scale.step[0]) * math.prod(box.shape[1:]) + 4 * math.prod(source.shape[1:])
+    return itemsize * held + 8 * planes
 
 
-def slabs(box: Box, voxels: int | None = None) -> Iterator[Box]:
+def slabs(box: Box, voxels: float | None = None) -> Iterator[Box]:
     """Cut a box into runs of planes with about ``voxels`` each, by default as many as may be read at once."""
-    planes = max((voxels or _SLAB_VOXELS) // math.prod(box.shape[1:]), 1)
+    planes = max(int(voxels or _SLAB_VOXELS) // math.prod(box.shape[1:]), 1)
     for first in range(box.start[0], box.stop[0], planes):
         yield Box((first, *box.start[1:]), (min(first + planes, box.stop[0]), *box.stop[1:]))
 
 
-def _resample_planes(backend: Backend, voxels: Array, scale: Scale, box: Box, source: Box) -> Array:
-    voxels = voxels.astype(np.float32)
-    for axis in (1, 2):
-        voxels = resample_axis(backend, voxels, scale, axis, box, source.start[axis])
-    return voxels
+class _Planes(NamedTuple):
+    """Planes of the input, resampled along y and x."""
+
+    start: int
+    stop: int
+    values: Array
+    missing: Array | None  #: the share of each that was no data, unless that is 0 everywhere
+
+
+def _resample_planes(backend: Backend, read: Reader, scale: Scale, box: Box) -> Iterator[_Planes]:
+    xp, source = backend.xp, scale.source(box)
+    taps = {axis: scale.taps(axis, box) for axis in (1, 2)}
+    along_y, along_x = (backend.mixer(at - source.start[axis], weights, axis) for axis, (at, weights) in taps.items())
+    for slab in slabs(source):
+        voxels = xp.asarray(read(slab))
+        for part in slabs(slab, backend.batch_voxels):
+            values, missing = voxels[part.within(slab)], None
+            if values.dtype.kind == "f" and not (usable := is_usable(values)).all():
+                values, missing = xp.where(usable, values, 0), along_x(along_y((~usable).astype(np.float32)))
+            yield _Planes(*part.spans[0], along_x(along_y(values.astype(np.float32))), missing)

@@ -22,7 +22,7 @@ from bigcount.counting.intensity import Intensity
 from bigcount.counting.options import Options
 from bigcount.counting.plan import Finder, Measures
 from bigcount.counting.predict import draw, seen_from
-from bigcount.counting.scale import Scale, read_resampled
+from bigcount.counting.scale import Scale, resampled_slabs
 from bigcount.counting.workforce import Workforce
 from bigcount.geometry import Box, Lengths, Shape, as_shape
 from bigcount.io.volume import Volume
@@ -100,9 +100,10 @@ class _Learned:
 
     def find(self, backend: Backend, block: Box, read: Reader) -> Iterator[BlockCores]:
         seen = seen_from(block, self.model, self.scale)
-        image = read_resampled(backend, read, self.scale, seen)
         # Seen from its own corner, the block is a single tile.
         around, own = seen.shift(np.negative(block.start)), Box.of(block.shape)
+        slabs = resampled_slabs(backend, read, self.scale, seen)
+        image = ((part.shift(np.negative(block.start)), values) for part, values in slabs)
         distance = draw(
             backend, image, around, own, model=self.model, intensity=self.intensity, tile=self.align(own).shape
         )

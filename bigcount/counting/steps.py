@@ -128,8 +128,10 @@ def find_in_block(
 ) -> Arrays:
     if versions:  # this worker may have joined late
         require_same(versions, library_versions())
+    backend = get_backend(device)
     try:
-        found = finder.find(get_backend(device), block, read, mapped=maps is not None)
+        with backend.own_queue():
+            found = finder.find(backend, block, read, mapped=maps is not None)
     except torch.OutOfMemoryError as error:
         raise MemoryError from error
     if maps:

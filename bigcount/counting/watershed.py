@@ -22,7 +22,7 @@ from bigcount.counting.levels import measure_levels
 from bigcount.counting.otsu import default_threshold
 from bigcount.counting.plan import Growth, Measures, Plan
 from bigcount.counting.readings import Window
-from bigcount.counting.scale import Scale, read_resampled, resampling_bytes
+from bigcount.counting.scale import Scale, read_resampled, reading_bytes
 from bigcount.counting.survey import sample_windows
 from bigcount.geometry import Box, Lengths, Shape, as_shape
 from bigcount.io.volume import Volume
@@ -81,7 +81,9 @@ class _Watershed:
     def memory(self, block: Box, itemsize: int) -> int:
         seen = self._around(block, _HALO)
         piece = min(seen.size, (_PIECE + 2 * _DEEPEST) ** 3)
-        return max(resampling_bytes(self.scale, seen, itemsize), 32 * seen.size, 10 * seen.size + 60 * piece)
+        return max(
+            reading_bytes(self.scale, seen, itemsize) + 4 * seen.size, 32 * seen.size, 10 * seen.size + 60 * piece
+        )
 
     def find(self, backend: Backend, block: Box, read: Reader, *, mapped: bool = False) -> BlockCores:
         seen, near = self._around(block, _HALO), self._around(block, _MARKER_HALO)

@@ -71,12 +71,12 @@ class FoldedGenerator(Generator):
     def forward(self, image: Tensor) -> Tensor:
         if self.padded:
             image = functional.pad(image, [1] * 6)
-        skip = self.encode(_fold(image).movedim(-1, 1))
+        skip = self.encode(fold(image[..., None]).movedim(-1, 1))
         coarse = self.up(self.middle(skip).movedim(1, -1))
         trim = (skip.shape[-1] - 2 * coarse.shape[-2]) // 2
         skip = skip.movedim(1, -1)[:, *[slice(trim, -trim or None)] * 3]
-        fine = self.decode(_unfold(coarse).add_(skip).movedim(-1, 1))
-        return _unfold(self.head(fine.movedim(1, -1)))[..., 0]
+        fine = self.decode(unfold(coarse).add_(skip).movedim(-1, 1))
+        return unfold(self.head(fine.movedim(1, -1)))[..., 0]
 
 
 class PlainGenerator(Generator):
@@ -110,13 +110,13 @@ def _head(inputs: int, outputs: int) -> nn.Linear:
     return head
 
 
-def _fold(image: Tensor) -> Tensor:
-    """(n, 2z, 2y, 2x) to (n, z, y, x, 8)."""
+def fold(image: Tensor) -> Tensor:
+    """(n, 2z, 2y, 2x, c) to (n, z, y, x, 8c)."""
     # Several times quicker than one permutation, whose inner loop would be two voxels long.
-    return torch.stack([image[:, z::2, y::2, x::2] for z, y, x in itertools.product((0, 1), repeat=3)], dim=-1)
+    return torch.cat([image[:, z::2, y::2, x::2] for z, y, x in itertools.product((0, 1), repeat=3)], dim=-1)
 
 
-def _unfold(cells: Tensor) -> Tensor:
+def unfold(cells: Tensor) -> Tensor:
     """(n, z, y, x, 8c) to (n, 2z, 2y, 2x, c)."""
     n, z, y, x, _ = cells.shape
     return cells.reshape(n, z, y, x, 2, 2, -1).permute(0, 1, 4, 2, 5, 3, 6).reshape(n, 2 * z, 2 * y, 2 * x, -1)

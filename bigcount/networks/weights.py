@@ -17,9 +17,11 @@ from torch import Tensor
 from bigcount.errors import BigcountError
 from bigcount.io.atomic import replacing
 from bigcount.networks.generator import FoldedGenerator, Generator, PlainGenerator
+from bigcount.networks.integer import IntegerGenerator
 
 SHIPPED = Path(__file__).with_name("counter.safetensors")
 FORMAT_VERSION = 1
+_INTEGER = "integer."
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ PAPER = Settings(network="plain", fine=8, depth=6, diameter=12, threshold=45.5 /
 @dataclass(frozen=True)
 class Model:
     generator: Generator = field(compare=False, repr=False)
+    #: What counting runs in its place, if the file has it.
+    integer: IntegerGenerator | None = field(compare=False, repr=False)
     settings: Settings
     sha256: str
 
@@ -63,17 +67,27 @@ class Model:
 
     @functools.cached_property
     def _tensors(self) -> bytes:
-        return safetensors.torch.save({k: v.contiguous() for k, v in self.generator.state_dict().items()})
+        return safetensors.torch.save({k: v.contiguous() for k, v in _join(self.generator, self.integer).items()})
 
 
 def _rebuild(tensors: bytes, settings: Settings, sha256: str) -> Model:
-    return Model(_build(settings, safetensors.torch.load(bytes(tensors))), settings, sha256)
+    return Model(*_build(settings, safetensors.torch.load(bytes(tensors))), settings, sha256)
 
 
-def _build(settings: Settings, tensors: dict[str, Tensor]) -> Generator:
-    generator = settings.build()
-    generator.load_state_dict(tensors)
-    return generator.eval()
+def _build(settings: Settings, tensors: dict[str, Tensor]) -> tuple[Generator, IntegerGenerator | None]:
+    generator = settings.build().eval()
+    generator.load_state_dict({name: tensor for name, tensor in tensors.items() if not name.startswith(_INTEGER)})
+    rest = {name.removeprefix(_INTEGER): tensor for name, tensor in tensors.items() if name.startswith(_INTEGER)}
+    if not rest or settings.network != "folded":
+        return generator, None
+    return generator, IntegerGenerator.from_tensors(
+        rest, fine=settings.fine, coarse=settings.coarse, depth=settings.depth
+    )
+
+
+def _join(generator: Generator, integer: IntegerGenerator | None) -> dict[str, Tensor]:
+    rest = integer.to_tensors() if integer else {}
+    return generator.state_dict() | {_INTEGER + name: tensor for name, tensor in rest.items()}
 
 
 def write_tensors(path: Path, kind: str, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
@@ -102,18 +116,24 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
     return tensors, header
 
 
-def save_model(path: Path, generator: Generator, settings: Settings, recipe: dict[str, Any]) -> None:
-    write_tensors(path, "model", generator.state_dict(), {"settings": asdict(settings), "recipe": recipe})
+def save_model(
+    path: Path,
+    generator: Generator,
+    settings: Settings,
+    recipe: dict[str, Any],
+    integer: IntegerGenerator | None = None,
+) -> None:
+    write_tensors(path, "model", _join(generator, integer), {"settings": asdict(settings), "recipe": recipe})
 
 
 def load_model(path: Path = SHIPPED) -> Model:
     tensors, header = read_tensors(path, "model")
     try:
         settings = Settings(**header["settings"])
-        generator = _build(settings, tensors)
+        networks = _build(settings, tensors)
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise not_usable(path, "model") from error
-    return Model(generator, settings, hashlib.sha256(path.read_bytes()).hexdigest())
+    return Model(*networks, settings, hashlib.sha256(path.read_bytes()).hexdigest())
 
 
 def not_usable(path: Path, kind: str) -> BigcountError:

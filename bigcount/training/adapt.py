@@ -28,6 +28,7 @@ from bigcount.training.loop import Running, checkpoint_of, fit
 from bigcount.training.painter import KIND, Painter, nuclei_like, sketch
 from bigcount.training.patches import add_faces, random_pair
 from bigcount.training.recipe import CycleRecipe, Recipe
+from bigcount.training.rounding import round_to_integers
 from bigcount.training.spcyclegan import choose_size, describe, learn_painter, require_room, subvolume_side
 from bigcount.training.subvolumes import nuclei_in, pick_subvolumes
 
@@ -96,7 +97,7 @@ def adapt(
         logger.info("F1        %.3f before and %.3f after, on %s volumes that it did not train on", old, new, kind)
     if (after < before - _LARGEST_LOSS_OF_F1).any():
         raise BigcountError("Tuning made the counter worse, so no model was written; count with the shipped one.")
-    save_model(out, gan.generator, settings, run)
+    save_model(out, gan.generator, settings, run, round_to_integers(gan.generator, [batches], round(8 * minutes)))
     checkpoint_of(out).unlink()
 
 

@@ -15,9 +15,11 @@ from bigcount.training.gan import CountingGan
 from bigcount.training.loop import Running, checkpoint_of, fit, sha256_of
 from bigcount.training.patches import Batches
 from bigcount.training.recipe import Recipe
+from bigcount.training.rounding import round_to_integers
 from bigcount.training.synth import make_pair, read_pairs
 
 _PAPER_VOLUMES = 10  # of eight cubes each
+_STEPS_PER_EXAMPLE = 4  # which keeps rounding a small part of a short run
 
 
 def train_counter(
@@ -45,7 +47,8 @@ def train_counter(
     require_new(out)
     raw = recipe.content == "squared"
     settings, described = settings or (PAPER if raw else Settings()), asdict(recipe)
-    batches: Dataset[list[Tensor]]
+    simulated = Batches(recipe.seed, recipe.batch, recipe.side, settings.diameter)
+    batches: Dataset[list[Tensor]] = simulated
     if pairs is not None:
         batches = Cubes(*read_pairs(Path(pairs)), settings.diameter, recipe)
         described["pairs_sha256"] = sha256_of(batches.cubes)
@@ -53,10 +56,10 @@ def train_counter(
         rng, shape = np.random.default_rng(recipe.seed), (2 * recipe.side,) * 3
         made = (make_pair(rng, get_backend(chosen), shape, settings.diameter)[0] for _ in range(_PAPER_VOLUMES))
         batches = Cubes(made, settings.diameter, settings.diameter, recipe)
-    else:
-        batches = Batches(recipe.seed, recipe.batch, recipe.side, settings.diameter)
     gan = CountingGan(settings, recipe, chosen)
     run = {"recipe": described, "settings": asdict(settings)}
     fit(gan, batches, checkpoint_of(out), run, steps=recipe.steps, running=running)
-    save_model(out, gan.generator, settings, described)
+    # Stored pairs may lack the brightest and dimmest nuclei, for which the integers must leave room.
+    integer = round_to_integers(gan.generator, [batches, simulated], recipe.steps // _STEPS_PER_EXAMPLE)
+    save_model(out, gan.generator, settings, described, integer)
     checkpoint_of(out).unlink()

@@ -70,7 +70,7 @@ def test_workers_get_the_weights_once_and_need_neither_their_file_nor_the_output
 
     model, weights = load_model(), job.out / "own.safetensors"
     job.out.mkdir()
-    save_model(weights, model.generator, model.settings, {"name": "own"})
+    save_model(weights, model.generator, model.settings, {"name": "own"}, model.integer)
     site.scheduler()
     workers = {site.worker(hidden=job.out).pid for _ in range(2)}
     with site.client() as client:

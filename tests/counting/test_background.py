@@ -9,14 +9,21 @@ from phantoms import assert_found, balls, scattered
 from scipy import ndimage
 
 from bigcount.backend import get_backend
-from bigcount.counting import background
+from bigcount.counting import background, predict
 from bigcount.counting.gan import plan_gan
 from bigcount.counting.intensity import Intensity
 from bigcount.counting.plan import Measures
 from bigcount.counting.readings import background_noise, examine
 from bigcount.geometry import Box
-from bigcount.networks.generator import FoldedGenerator
 from bigcount.networks.weights import load_model
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The sizes of all that the generator draws."""
+    sizes, levels = [], predict._levels
+    monkeypatch.setattr(predict, "_levels", lambda logits: sizes.append(logits.numel()) or levels(logits))
+    return sizes
 
 
 @pytest.fixture
@@ -53,25 +60,23 @@ def test_the_faintest_nuclei_that_the_generator_finds_are_kept(device, no_rule, 
 
 
 @pytest.mark.parametrize("diameter", [9, 14])
-def test_the_generator_runs_only_near_nuclei(count, monkeypatch, no_rule, diameter):
-    tiles, forward = [], FoldedGenerator.forward
-    monkeypatch.setattr(FoldedGenerator, "forward", lambda self, tile: tiles.append(1) or forward(self, tile))
+def test_the_generator_runs_only_near_nuclei(count, drawn, no_rule, diameter):
     # One lies on the corner of eight tiles, and one in the last plane of a ragged one.
     centres = np.array([(63.5, 63.5, 63.5), (126, 180, 20)]) * diameter / 9
     image = balls(tuple(side * diameter // 9 for side in (127, 192, 192)), centres, diameter=diameter)
     tables = []
     for block in (1, 1000):
-        tiles.clear()
+        drawn.clear()
         result = count(image, diameter=diameter, block=block)
         assert_found(result, centres, within=diameter / 4)
-        assert len(tiles) == 9 or result.summary["device"] == "cuda"  # whose workers are other processes
+        assert 0 < sum(drawn) < 2 * 64**3 or result.summary["device"] == "cuda"  # whose workers are other processes
         tables.append(result.nuclei)
     no_rule()
     assert tables[0].equals(tables[1])
     assert tables[0].equals(count(image, diameter=diameter).nuclei)
 
 
-def test_noise_is_judged_at_each_level_of_the_background(count, monkeypatch, no_rule):
+def test_noise_is_judged_at_each_level_of_the_background(count, drawn, no_rule):
     """A dark specimen with dim nuclei lies in a bright medium."""
     shape, medium = (64, 192, 256), 3000
     specimen = ndimage.gaussian_filter(np.pad(np.ones((84, 84)), ((0, 108), (0, 172))), 4, mode="nearest")
@@ -79,20 +84,16 @@ def test_noise_is_judged_at_each_level_of_the_background(count, monkeypatch, no_
     light = medium + (10 - medium) * specimen + balls(shape, bright, background=0, brightness=300, noise=0)
     light += balls(shape, dim, background=0, brightness=1500, noise=0) / 100
     image = np.random.default_rng(0).poisson(light).astype(np.uint16)
-    tiles, forward = [], FoldedGenerator.forward
-    monkeypatch.setattr(FoldedGenerator, "forward", lambda self, tile: tiles.append(1) or forward(self, tile))
-    with_rule, run = count(image, diameter=10), len(tiles)
+    with_rule, run = count(image, diameter=10), sum(drawn)
     no_rule()
     assert with_rule.count == count(image, diameter=10).count == 41
-    assert run <= (len(tiles) - run) / 2
+    assert run <= (sum(drawn) - run) / 2
 
 
-def test_shaded_photon_noise_is_background(count, monkeypatch):
-    tiles, forward = [], FoldedGenerator.forward
-    monkeypatch.setattr(FoldedGenerator, "forward", lambda self, tile: tiles.append(1) or forward(self, tile))
+def test_shaded_photon_noise_is_background(count, drawn):
     light = balls((64, 192, 256), scattered((40, 40, 40)), background=0, noise=0) + np.linspace(100, 300, 256)
     assert count(np.random.default_rng(0).poisson(light), diameter=10).count == 8
-    assert len(tiles) <= 3  # of 12
+    assert sum(drawn) <= light.size / 5
 
 
 def test_the_rule_changes_no_row_in_real_tissue(count, data, no_rule):

@@ -78,7 +78,7 @@ def test_another_model_under_the_same_name_reuses_nothing(run, store, tmp_path):
     model = load_model()
     for _ in range(2):
         model.generator.head.bias.data -= 0.3
-        save_model(tmp_path / "model", model.generator, model.settings, {})
+        save_model(tmp_path / "model", model.generator, model.settings, {}, model.integer)
         assert run(store, model=tmp_path / "model") == 0
 
 

@@ -4,6 +4,7 @@ Each call to CuPy, cuCIM and dask-cuda is first bound against the real library's
 out by NumPy, SciPy or a plain dask cluster. As with CuPy, device arrays refuse to mix with host arrays.
 """
 
+import contextlib
 import inspect
 import json
 import numbers
@@ -25,6 +26,7 @@ from scipy import ndimage
 import bigcount
 from bigcount import backend
 from bigcount.blockwise import cluster
+from bigcount.networks import integer
 from bigcount.training.synth import make_pair
 
 FILTERS = ("gaussian_filter", "maximum_filter")
@@ -103,7 +105,24 @@ class Checked:
         return real if isinstance(real, type | numbers.Number) else Checked(f"{self.name}.{name}", real, twin)
 
 
+class Stream(contextlib.nullcontext):
+    ptr = 1
+
+    def __init__(self, **kwargs):
+        super().__init__()
+        bind("cupy.Stream", cupy.cuda.Stream.__init__, self, **kwargs)
+        assert hasattr(cupy.cuda.Stream, "__enter__")
+        assert "Stream.ptr" in cupy.cuda.Stream.__doc__
+
+
+def torch_stream(stream, real=torch.cuda.stream):
+    bind("torch.stream", real, stream)
+    return contextlib.nullcontext()
+
+
 class CheckedCupy(types.ModuleType):
+    cuda = types.SimpleNamespace(Stream=Stream)
+
     def __getattr__(self, name):
         return getattr(Checked("cupy", cupy, np), name)
 
@@ -150,6 +169,8 @@ def main():
 
     measure.label, dask_cuda.LocalCUDACluster, torch.cuda.device_count = label, cuda_cluster, lambda: 1
     morphology.distance_transform_edt, torch.cuda.mem_get_info = distance, lambda: (2**36, 2**36)
+    torch.cuda.stream, torch.cuda.ExternalStream = torch_stream, int
+    integer.has_integer_kernels = lambda: False  # a GPU does the generator's integer arithmetic in floats
     real = {"cupy": cupy, "cupyx.scipy.ndimage": cupyx.scipy.ndimage}
     sys.modules["cupy"] = CheckedCupy("cupy")
     sys.modules["cupyx.scipy.ndimage"] = types.SimpleNamespace(

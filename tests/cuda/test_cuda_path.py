@@ -30,7 +30,9 @@ def emulated(root):
 @pytest.mark.parametrize("method", CALLS)
 def test_every_cuda_call_fits_the_real_signatures_and_the_table_is_the_cpus(emulated, method):
     run = emulated[method]
-    assert {"LocalCUDACluster", "cucim.label", "cupy.bincount", "cupy.maximum.at"} | CALLS[method] <= set(run["calls"])
+    assert {"LocalCUDACluster", "torch.stream", "cucim.label", "cupy.bincount", "cupy.maximum.at"} | CALLS[
+        method
+    ] <= set(run["calls"])
     assert run["summary"]["count"] == 80
     assert run["same_as_cpu"]
 

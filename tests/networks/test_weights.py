@@ -14,6 +14,7 @@ def test_the_shipped_model_is_small_and_made_by_the_default_recipe():
     assert SHIPPED.stat().st_size < 5e6
     assert read_tensors(SHIPPED, "model")[1]["recipe"] == asdict(Recipe())
     assert load_model().settings == Settings()
+    assert load_model().integer
 
 
 def test_a_model_carries_its_settings(tmp_path):
@@ -25,9 +26,9 @@ def test_a_model_carries_its_settings(tmp_path):
     torch.testing.assert_close(loaded.generator.state_dict(), generator.state_dict())
 
 
-def altered(path, *, bias=0.0, **changes):
+def altered(path, edits=None, **changes):
     tensors, header = read_tensors(SHIPPED, "model")
-    tensors["head.bias"] = tensors["head.bias"] + bias
+    tensors |= {name: edit(tensors[name]) for name, edit in (edits or {}).items()}
     safetensors.torch.save_file(tensors, path, {"bigcount": json.dumps(header | changes)})
 
 
@@ -37,8 +38,10 @@ BAD = {
     "a pickle": lambda path: torch.save({"weight": torch.zeros(1)}, path),
     "another program's": lambda path: safetensors.torch.save_file({"weight": torch.zeros(1)}, path),
     "a checkpoint": lambda path: altered(path, kind="checkpoint"),
-    "not finite": lambda path: altered(path, bias=torch.nan),
+    "not finite": lambda path: altered(path, {"head.bias": lambda bias: bias * torch.nan}),
     "of another size": lambda path: altered(path, settings={"fine": 8}),
+    "with integers that could overflow": lambda path: altered(path, {"integer.0.weights": lambda w: w.fill_(-128)}),
+    "with integers of another size": lambda path: altered(path, {"integer.3.factors": lambda factors: factors[1:]}),
     "enormous": lambda path: altered(path, settings={"coarse": 10**6}),
 }
 

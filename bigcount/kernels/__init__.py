@@ -1,0 +1,1 @@
+"""The operations of ``backend.Backend`` that no library offers as they are needed."""

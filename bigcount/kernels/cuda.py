@@ -1,0 +1,40 @@
+"""Backend operations from CuPy and cuCIM."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import cupy
+import numpy as np
+import torch
+from cucim.skimage import measure
+from numpy.typing import NDArray
+
+_thread = threading.local()
+
+
+def label(mask: Any, flat: Any) -> tuple[Any, int]:
+    labels, count = measure.label(mask, return_num=True, connectivity=3)
+    return labels.ravel()[flat].astype(np.int32) - 1, int(count)
+
+
+def mixer(positions: NDArray[np.intp], weights: NDArray[np.float32], axis: int) -> Callable[[Any], Any]:
+    places, shares = cupy.asarray(positions), cupy.asarray(weights).reshape(len(weights), -1, *[1] * (2 - axis))
+
+    def mix(voxels: Any) -> Any:
+        total = voxels.take(places[0], axis) * shares[0]
+        for tap in range(1, len(weights)):
+            total += voxels.take(places[tap], axis) * shares[tap]
+        return total
+
+    return mix
+
+
+@contextlib.contextmanager
+def own_stream() -> Iterator[None]:
+    """Put CuPy and torch on one stream, which the thread keeps, since both keep freed memory for each stream."""
+    if not hasattr(_thread, "stream"):
+        _thread.stream = cupy.cuda.Stream(non_blocking=True)
+    with _thread.stream, torch.cuda.stream(torch.cuda.ExternalStream(_thread.stream.ptr)):
+        yield
