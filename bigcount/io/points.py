@@ -58,8 +58,9 @@ def read_point_table(path: Path) -> pd.DataFrame:
     """Read a whole table of points: z, y and x as numbers, and the other columns as the text that they hold."""
     if not path.is_file():
         raise BigcountError(f"{path} is not a file; check the path.")
-    rows: list[list[str]] = []
-    points = _read_table(path, rows)
+    cells: list[str] = []  # a list for each row would keep the garbage collector busy
+    points = _read_table(path, cells)
+    rows = np.array(cells, object).reshape(len(points.zyx) + 1, -1)
     table = pd.DataFrame(rows[1:], columns=pd.Index(rows[0], dtype=object), dtype=object)
     for place, values in zip(coordinate_columns(points.name, table)[0], points.zyx.T, strict=True):
         table.isetitem(place, values)
@@ -104,17 +105,17 @@ def _find_columns(name: str, header: Sequence[object]) -> tuple[list[int], bool]
     return None
 
 
-def _read_table(path: Path, kept: list[list[str]] | None = None) -> Points:
-    """Read the points, and add the header and the row of each to ``kept``."""
+def _read_table(path: Path, kept: list[str] | None = None) -> Points:
+    """Read the points, and add the cells of the header and of their rows to ``kept``."""
     name = str(path)
     # Coordinates are ASCII, so a note in another encoding does no harm.
     sheet = read_sheet(path, functools.partial(_find_columns, name), "z, y and x", errors="surrogateescape")
     places, in_um = sheet.columns
     z, y, x = places
     cells: list[str] = []
-    line_numbers = []
+    line_numbers, padding = [], [""] * len(sheet.header)
     if kept is not None:
-        kept.append(sheet.header)
+        kept += sheet.header
     for line, row in sheet.rows():
         if is_statistic(row):
             logger.warning("Line %d of %s is a statistic and not a point, so it is skipped.", line, name)
@@ -123,7 +124,7 @@ def _read_table(path: Path, kept: list[list[str]] | None = None) -> Points:
         line_numbers.append(line)
         cells += row[z], row[y], row[x]
         if kept is not None:
-            kept.append(row[: len(sheet.header)] + [""] * (len(sheet.header) - len(row)))
+            kept += (row + padding)[: len(padding)]
     return Points(name, _parse(name, cells, line_numbers, sheet.delimiter), in_um)
 
 
@@ -133,7 +134,7 @@ def _parse(name: str, cells: list[str], line_numbers: list[int], delimiter: str)
         return BigcountError(f"{where} has {'zyx'[index % 3]} = {cells[index][:40]!r}, which {problem}.")
 
     text = "|".join(cells)
-    if _THOUSANDS.search(text):
+    if re.search(r"[\s,]", text) and _THOUSANDS.search(text):  # the first search is much quicker
         cells = [_THOUSANDS.sub("", cell) for cell in cells]
         text = "|".join(cells)
     commas = "," in text and "." not in text

@@ -64,7 +64,7 @@ def read_sheet(
 
 def is_statistic(row: list[str]) -> bool:
     """Tell a row of totals or the like. Spreadsheets name it in its first cell, and Fiji in its second."""
-    return any(cell.strip(" :").lower() in _STATISTICS for cell in row[:2])
+    return row[0].strip(" :").lower() in _STATISTICS or (len(row) > 1 and row[1].strip(" :").lower() in _STATISTICS)
 
 
 def _no_table(path: Path, error: Exception) -> BigcountError:

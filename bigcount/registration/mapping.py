@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow
 
 from bigcount.errors import BigcountError
 from bigcount.io.atomic import replacing, require_new
@@ -82,7 +83,7 @@ def map_points(
     for place, values in zip(places[1:], mapped.round(_DECIMALS).T + 0.0, strict=True):  # the sum turns -0 into 0
         table.isetitem(place, values)
     if out is not None:
-        _write(table, Path(out), ledger)
+        _write(table, places[1:], Path(out), ledger)
     return table
 
 
@@ -94,7 +95,11 @@ def _require_free(path: Path, source: Path | None, ledger: Path) -> None:
         require_new(path)
 
 
-def _write(table: pd.DataFrame, path: Path, ledger: Path) -> None:
+def _write(table: pd.DataFrame, mapped: list[int], path: Path, ledger: Path) -> None:
+    table = table.copy(deep=False)
+    for place in mapped:  # Arrow spells numbers several times as fast as pandas
+        spelt = pyarrow.array(table.iloc[:, place], from_pandas=True).cast("string").fill_null("")
+        table.isetitem(place, pd.Series(spelt.to_numpy(zero_copy_only=False), table.index, object))
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as partial:
         table.to_csv(partial, index=False, errors="surrogateescape", lineterminator="\n")

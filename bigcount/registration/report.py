@@ -13,6 +13,7 @@ from bigcount.report.page import image_url, render_page
 
 #: The least and the most height of a side view, as a share of its width.
 _PROPORTIONS = (0.25, 1.2)
+_LOWEST = 8
 
 
 def render_report(summary: dict[str, Any], rows: Sequence[Row], views: Sequence[SideView]) -> str:
@@ -30,11 +31,13 @@ def render_report(summary: dict[str, Any], rows: Sequence[Row], views: Sequence[
         ),
         "Match with the reference": _chart(rows, {"reference_nmi": "Registered"}, "Normalised mutual information"),
     }
+    rated = sorted((row for row in rows if row["correlation"] is not None), key=lambda row: row["correlation"])
     return render_page(
         "bigcount.registration",
         "registration.html",
         summary=summary,
         rows=rows,
+        lowest=rated[:_LOWEST] if len(rated) > _LOWEST else [],
         pictures=pictures,
         charts={title: chart for title, chart in charts.items() if chart},
         meanings=MEANINGS,

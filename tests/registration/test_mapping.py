@@ -35,7 +35,7 @@ def test_a_table_keeps_its_rows_and_its_other_columns(done):
 def test_a_file_passes_as_a_spreadsheet_saved_it(done, tmp_path, text):
     (tmp_path / "points.csv").write_bytes(text.encode())
     bigcount.map_points(done, tmp_path / "points.csv", out=tmp_path / "mapped.csv")
-    assert (tmp_path / "mapped.csv").read_text("utf-8") == 'id,z,y,x,note\n007,2,3.5,13.0,"a, é"\n1e3,0,4.0,23.0,\n'
+    assert (tmp_path / "mapped.csv").read_text("utf-8") == 'id,z,y,x,note\n007,2,3.5,13,"a, é"\n1e3,0,4,23,\n'
 
 
 def test_only_a_table_that_bigcount_wrote_is_replaced(done, tmp_path):
@@ -43,7 +43,7 @@ def test_only_a_table_that_bigcount_wrote_is_replaced(done, tmp_path):
     points.write_bytes(b"z,y,x,note\n0,5,10,\xb5m\n")
     for to in ("volume", "section"):
         bigcount.map_points(done, points, to, out=mapped)
-    assert mapped.read_bytes() == b"z,y,x,note\n0,7.0,7.0,\xb5m\n"
+    assert mapped.read_bytes() == b"z,y,x,note\n0,7,7,\xb5m\n"
     with pytest.raises(BigcountError, match="is the input"):
         bigcount.map_points(done, mapped, out=mapped)
     with pytest.raises(BigcountError, match="already exists"):
