@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bigcount.geometry import Shape
+from bigcount.synthetic.blas import one_blas_thread
 
 Field = NDArray[np.float32]
 
@@ -25,6 +26,7 @@ def _gaussians(at: NDArray[np.floating], size: int, sigma: float) -> NDArray[np.
     return np.exp(-np.minimum(0.5 * ((at[:, None] - np.arange(size)) / sigma) ** 2, 20))
 
 
+@one_blas_thread()
 def _along_axes(field: Field, matrices: Iterable[NDArray[np.floating]]) -> Field:
     z, y, x = (matrix.astype(np.float32) for matrix in matrices)
     planes = y @ (field @ x.T)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bigcount.geometry import Shape
+from bigcount.synthetic.blas import one_blas_thread
 from bigcount.synthetic.fields import Field, smooth_noise
 from bigcount.synthetic.placement import Ellipsoids, Packing
 
@@ -31,6 +32,7 @@ class Nuclei:
         return np.where(self.depth > 0, self.owner + 1, 0)
 
 
+@one_blas_thread()
 def draw(rng: np.random.Generator, shape: Shape, diameter: float, ellipsoids: Ellipsoids, packing: Packing) -> Nuclei:
     wobble = diameter * packing.wobble
     warp = np.stack([wobble * smooth_noise(rng, shape, 0.36 * diameter) for _ in range(3)])
