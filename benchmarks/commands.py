@@ -74,8 +74,13 @@ def evaluate_labels(given: Samples, out: Path, rule: str) -> Trial:
 
 
 def audit(given: Samples, out: Path) -> Trial:
+    shutil.copytree(given.labelled, out, ignore=shutil.ignore_patterns("*.zarr", "*.files"))
+    return f"{show(given.shape)} zarr", ["audit", out], lambda: bigcount.draw_audit(out)
+
+
+def audit_table(given: Samples, out: Path) -> Trial:
     shutil.copytree(given.results, out)
-    return f"{given.points:,} points", ["audit", out], lambda: bigcount.draw_audit(out)
+    return f"{given.points:,} points on a blank zarr", ["audit", out], lambda: bigcount.draw_audit(out)
 
 
 def export(given: Samples, out: Path, to: str) -> Trial:
@@ -110,6 +115,7 @@ COMMANDS: dict[str, Callable[[Samples, Path], Trial]] = {
     "evaluate --rule overlap": lambda *given: evaluate_labels(*given, "overlap"),
     "evaluate --rule mutual": lambda *given: evaluate_labels(*given, "mutual"),
     "audit": audit,
+    "audit, of a blank image": audit_table,
     "export --to napari": lambda *given: export(*given, "napari"),
     "export --to fiji": lambda *given: export(*given, "fiji"),
     "register": register,
@@ -152,7 +158,15 @@ def main() -> None:
             row = measure(name, Samples(args.cache, size, **_SIZES[size]), args.repeats, warm_up=size == args.sizes[0])
             print(json.dumps(row), file=sys.stderr)
             command, call = row["command"], row["call"]
-            rows.append([f"`{name}`", row["input"], seconds(command), seconds(call), figure(command["peak_gib"])])
+            rows.append(
+                [
+                    f"`{name.partition(',')[0]}`",
+                    row["input"],
+                    seconds(command),
+                    seconds(call),
+                    figure(command["peak_gib"]),
+                ]
+            )
     print(table(("Command", "Input", "Command, s", "Library call, s", "Command's peak GiB"), rows))
 
 

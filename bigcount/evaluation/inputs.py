@@ -1,5 +1,6 @@
 """Open either side of a comparison: results, points or labels."""
 
+import contextlib
 import json
 import os
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow.csv
 
 from bigcount.errors import BigcountError
 from bigcount.evaluation.labels import Labels, measure_labels
@@ -48,7 +50,7 @@ def open_nuclei(source: Any, name: str, marker_channels: int, *, grown: bool = F
             raise BigcountError(f"{path} has no {SUMMARY}; let the count finish, or give {path / TABLE} itself.")
         if path.is_dir() or path.suffix.lower() in _VOLUME_SUFFIXES:
             return _open_labels(source, str(path))
-        return Nuclei(read_points(path, marker_channels))
+        return Nuclei(_read_plain(path) or read_points(path, marker_channels))
     # A Result is known by its attributes, since its class would bring torch with it.
     if hasattr(source, "nuclei") and hasattr(source, "summary"):
         if grown and source.labels is not None:
@@ -61,12 +63,22 @@ def open_nuclei(source: Any, name: str, marker_channels: int, *, grown: bool = F
     return _open_labels(source, name)
 
 
+def _read_plain(path: Path) -> Points | None:
+    """Read a CSV of nothing but a header and numbers, many times faster than one that a spreadsheet has touched."""
+    with contextlib.suppress(BigcountError, OSError, ValueError):  # the slower reader says what is wrong
+        if path.suffix.lower() == ".csv" and path.is_file():
+            table = pyarrow.csv.read_csv(path)
+            if set(table.schema.types) <= {pyarrow.int64(), pyarrow.float64(), pyarrow.bool_()}:
+                return as_points(str(path), table.to_pandas().select_dtypes("number"))
+    return None
+
+
 def _read_results(folder: Path) -> Nuclei:
     parquet = folder / TABLES["parquet"]
     points = (
         as_points(str(parquet), pd.read_parquet(parquet, columns=list("zyx")))
         if parquet.is_file()
-        else read_points(folder / TABLE)
+        else _read_plain(folder / TABLE) or read_points(folder / TABLE)
     )
     try:
         return _counted(Points(str(folder), points.zyx, points.in_um), json.loads((folder / SUMMARY).read_bytes()))

@@ -106,10 +106,17 @@ def _tally(slabs: Iterable[Slab]) -> pd.DataFrame:
     """Return the columns of ``_SUMMED`` for each key, in the order of the keys."""
     parts = []
     for start, keys in slabs:
-        z, y, x = np.nonzero(keys)
-        by_key = pd.DataFrame({"z": z + start, "y": y, "x": x}).groupby(keys[z, y, x].astype(_wide(keys)))
-        part = by_key.agg(["sum", "min", "max"])
-        parts.append(part.set_axis(part.columns.map("_".join), axis=1).assign(size=by_key.size()))
+        # A label is a few runs along x, and sorting those by key takes far less time than sorting its voxels.
+        begins = np.ones(keys.shape, bool)
+        np.not_equal(keys[..., 1:], keys[..., :-1], out=begins[..., 1:])
+        firsts = np.flatnonzero(begins)
+        kept = (ids := keys.take(firsts)) != 0
+        sizes = np.diff(firsts, append=keys.size)[kept]
+        z, y, x = np.unravel_index(firsts[kept], keys.shape)
+        runs = {"size": sizes}
+        for axis, low, high in zip("zyx", (z + start, y, x), (z + start, y, x + sizes - 1), strict=True):
+            runs |= {f"{axis}_sum": (low + high) * sizes // 2, f"{axis}_min": low, f"{axis}_max": high}
+        parts.append(pd.DataFrame(runs).groupby(ids[kept].astype(_wide(keys))).agg(_SUMMED))
     return pd.concat(parts).groupby(level=0).agg(_SUMMED)
 
 

@@ -3,6 +3,7 @@
 Relations are sparse matrices with a row for each found nucleus and a column for each true one.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,9 +18,10 @@ from bigcount.evaluation.labels import Labels
 from bigcount.geometry import show
 
 Coordinates = NDArray[np.float64]
+_Pairs = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]  # the two sides of each, and how often it occurs
 
 _MAX_PAIRS = 50_000_000
-_LOOKUPS = 2**20  # voxels of balls that are looked up at once
+_LOOKUPS = 2**17  # voxels of balls that are looked up at once
 
 
 def most_matches(allowed: sparse.csr_array) -> int:
@@ -28,14 +30,14 @@ def most_matches(allowed: sparse.csr_array) -> int:
 
 def near(found: Coordinates, true: Coordinates, reach: Coordinates) -> sparse.csr_array:
     """Relate the points that lie within an ellipsoid with half-axes ``reach`` of each other."""
-    trees = [KDTree(points / reach, balanced_tree=False) for points in (found, true)]
+    trees = [KDTree(points / reach, 16, compact_nodes=False, balanced_tree=False) for points in (found, true)]
     stride = len(found) // 1000 + 1
     if trees[1].query_ball_point(found[::stride] / reach, 1, return_length=True).sum() * stride > _MAX_PAIRS:
         raise BigcountError(
             f"Too many points lie within {show(reach)} voxels of each other; check --diameter and the tables' units."
         )
     pairs = trees[0].sparse_distance_matrix(trees[1], 1, output_type="ndarray")
-    return _tally([(pairs["i"], pairs["j"])], len(found), len(true)) > 0
+    return sparse.csr_array((np.ones(len(pairs), bool), (pairs["i"], pairs["j"])), (len(found), len(true)))
 
 
 def inside(found: Coordinates, truth: Labels) -> sparse.csr_array:
@@ -46,25 +48,32 @@ def inside(found: Coordinates, truth: Labels) -> sparse.csr_array:
 def ball_overlaps(found: Coordinates, diameter: Coordinates, truth: Labels) -> sparse.csr_array:
     """Count the voxels that each label shares with a ball around each point, which holds its nearest voxel."""
     # A ball needs to reach no further than across the volume.
-    half = np.minimum((diameter + 1) // 2, truth.volume.shape).astype(int)
-    offsets = np.indices(2 * half + 1).reshape(3, -1).T - half
-    offsets = offsets[np.square(np.maximum(2 * abs(offsets) - 1, 0) / diameter).sum(axis=1) < 1]
-    nearest = ~offsets.any(axis=1)
+    half = np.minimum(np.ceil((diameter - 1) / 2), truth.volume.shape).astype(int)
     order = np.argsort(found[:, 0])
     centres = np.rint(found[order]).astype(int)
-    batch = max(_LOOKUPS // len(offsets), 1)
+    batch = max(_LOOKUPS // int((2 * half + 1).prod()), 1)
 
-    def shared() -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    def look_up(part: slice, z: int, keys: NDArray[Any]) -> _Pairs:
+        squares, places = [], []
+        for axis, (start, size) in enumerate(zip((z, 0, 0), keys.shape, strict=True)):
+            voxels = centres[part, axis, None] + np.arange(-half[axis], half[axis] + 1)
+            square = np.square(2 * (voxels - found[order[part], axis, None]) / diameter[axis])
+            square[(voxels < start) | (voxels >= start + size)] = np.inf
+            shape = (len(voxels), *(-1 if other == axis else 1 for other in range(3)))
+            squares.append(square.reshape(shape))
+            places.append((voxels - start).reshape(shape) * math.prod(keys.shape[axis + 1 :]))
+        distances = squares[0] + squares[1] + squares[2]
+        within = distances <= 1
+        within[:, *half] = distances[:, *half] < np.inf
+        hit = keys.take((places[0] + places[1] + places[2])[within])
+        rows, hit, lengths = _runs(order[part].repeat(within.sum(axis=(1, 2, 3))), hit)
+        return rows[hit != 0], truth.nuclei(hit[hit != 0]), lengths[hit != 0]
+
+    def shared() -> Iterator[_Pairs]:
         for z, keys in truth.slabs():
             first, stop = np.searchsorted(centres[:, 0], [z - half[0], z + len(keys) + half[0]])
             for start in range(first, stop, batch):
-                part = slice(start, min(start + batch, stop))
-                voxels = centres[part, None] + offsets
-                within = nearest | (np.square(2 * (voxels - found[order[part], None]) / diameter).sum(axis=2) <= 1)
-                voxels[..., 0] -= z
-                within &= ((voxels >= 0) & (voxels < keys.shape)).all(axis=2)
-                hit = keys[tuple(voxels[within].T)]
-                yield order[start + np.nonzero(within)[0][hit != 0]], truth.nuclei(hit[hit != 0])
+                yield look_up(slice(start, min(start + batch, stop)), z, keys)
 
     return _tally(shared(), len(found), len(truth.sizes))
 
@@ -72,16 +81,28 @@ def ball_overlaps(found: Coordinates, diameter: Coordinates, truth: Labels) -> s
 def label_overlaps(found: Labels, truth: Labels) -> sparse.csr_array:
     """Count the voxels that each found label shares with each true one."""
 
-    def shared() -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-        for (_, ours), (_, theirs) in zip(found.slabs(), truth.slabs(), strict=True):
+    def shared() -> Iterator[_Pairs]:
+        for (_, our_slab), (_, their_slab) in zip(found.slabs(), truth.slabs(), strict=True):
+            ours, theirs, lengths = _runs(our_slab.ravel(), their_slab.ravel())
             both = (ours != 0) & (theirs != 0)
-            yield found.nuclei(ours[both]), truth.nuclei(theirs[both])
+            yield found.nuclei(ours[both]), truth.nuclei(theirs[both]), lengths[both]
 
     return _tally(shared(), len(found.sizes), len(truth.sizes))
 
 
-def _tally(batches: Iterable[tuple[NDArray[Any], NDArray[Any]]], rows: int, columns: int) -> sparse.csr_array:
-    """Count how often each (row, column) occurs, holding only one batch's repeats at a time."""
-    parts = [np.unique(row.astype(np.int64) * columns + column, return_counts=True) for row, column in batches]
-    places, counts = np.hstack([np.empty((2, 0), np.int64), *parts])
+def _runs(left: NDArray[Any], right: NDArray[Any]) -> _Pairs:
+    """Take each run of equal pairs once, with its length."""
+    begins = np.ones(len(left), bool)
+    begins[1:] = (left[1:] != left[:-1]) | (right[1:] != right[:-1])
+    starts = np.flatnonzero(begins)
+    return left[starts], right[starts], np.diff(starts, append=len(left))
+
+
+def _tally(batches: Iterable[_Pairs], rows: int, columns: int) -> sparse.csr_array:
+    """Add up the numbers of each (row, column), holding only one batch's repeats at a time."""
+    parts = [np.empty((2, 0), np.int64)]
+    for row, column, numbers in batches:
+        places, inverse = np.unique(row.astype(np.int64) * columns + column, return_inverse=True)
+        parts.append(np.stack([places, np.bincount(inverse, numbers).astype(np.int64)]))
+    places, counts = np.hstack(parts)
     return sparse.csr_array((counts, np.divmod(places, max(columns, 1))), (rows, columns))

@@ -21,7 +21,7 @@ from bigcount.io.results import WORK, Ledger, digest_of, is_result
 from bigcount.io.tables import Columns, write_csv
 
 FILES = {"napari": "napari_points.csv", "fiji": "fiji_markers.xml", "brainglobe": "brainglobe_cells.xml"}
-_MARKER = "      <Marker><MarkerX>{}</MarkerX><MarkerY>{}</MarkerY><MarkerZ>{}</MarkerZ></Marker>\n"
+_MARKER = "      <Marker><MarkerX>%d</MarkerX><MarkerY>%d</MarkerY><MarkerZ>%d</MarkerZ></Marker>\n"
 logger = logging.getLogger("bigcount")
 
 
@@ -154,5 +154,5 @@ def _write_markers(path: Path, counted: Counted, about: dict[str, Any], kind: st
             z, y, x = (
                 nearest_voxels(part[axis], 0, size) for axis, size in zip("zyx", counted.summary["shape"], strict=True)
             )
-            file.writelines(map(_MARKER.format, x.tolist(), y.tolist(), (first + step * z).tolist()))
+            file.write(_MARKER * len(z) % tuple(np.column_stack([x, y, first + step * z]).ravel().tolist()))
         file.write("    </Marker_Type>\n  </Marker_Data>\n</CellCounter_Marker_File>\n")

@@ -143,3 +143,12 @@ def test_a_mutual_match_shares_more_than_half_of_both_labels(found_stop, loose, 
     assert [evaluate(found, truth, rule=rule).overall.matched for rule in ("overlap", "mutual")] == [loose, mutual]
     with pytest.raises(BigcountError, match="count with --labels"):
         evaluate([[4, 4, 6]], truth, rule="mutual")
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [("id,x,y,z,ok\n1,3,2,1,true\n", 1), ("id,x,y,z\n1,3,2,1\nTotal,3,2,1\n", 1), ("x,y,z\n3,2,1\n,,\n3,2,1\n", 2)],
+)
+def test_plain_and_touched_tables_are_read_alike(tmp_path, text, count):
+    (tmp_path / "points.csv").write_text(text)
+    assert evaluate(tmp_path / "points.csv", [[1, 2, 3]], diameter=1).overall == Score(1, count - 1, 0)
