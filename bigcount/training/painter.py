@@ -16,7 +16,7 @@ from bigcount.counting.scale import Scale, regrid
 from bigcount.geometry import Shape, as_shape
 from bigcount.networks.spcyclegan import ResNet, Size
 from bigcount.networks.weights import not_usable, read_tensors, write_tensors
-from bigcount.synthetic.fields import blur, log_uniform
+from bigcount.synthetic.fields import Field, blur, log_uniform
 from bigcount.synthetic.optics import Optics, photograph
 from bigcount.synthetic.placement import Packing, place_up_to
 from bigcount.synthetic.shapes import Nuclei, draw
@@ -86,6 +86,11 @@ class Painter(nn.Module):
         noise = grain(rng, as_shape(slices[:, 0].shape), self.specimen)
         slabs = zip(slices.to(device).split(8), noise.to(device).split(8), strict=True)
         return torch.cat([fixed(*slab)[:, 0].cpu() for slab in slabs])
+
+    def photograph(self, rng: np.random.Generator, nuclei: Nuclei, diameter: float) -> Field:
+        """Return an image of drawn nuclei on their own grid, scaled as the simulator's are."""
+        painted = self.paint(rng, sketch(rng, nuclei, diameter, self.specimen))
+        return regrid(Intensity(0, 1).undo(painted).numpy(), as_shape(nuclei.depth.shape))
 
     def save(self, path: Path, run: dict[str, object]) -> None:
         header = {"size": asdict(self.size), "specimen": asdict(self.specimen), "recipe": run}

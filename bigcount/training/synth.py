@@ -1,10 +1,13 @@
 """Paired synthetic volumes (Han et al., section 2.1): binary ellipsoids, their distance map and their image."""
 
+from __future__ import annotations
+
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,8 +16,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from bigcount.backend import Backend, choose_device, get_backend
-from bigcount.counting.intensity import Intensity
-from bigcount.counting.scale import regrid
+from bigcount.blockwise.resources import usable_cores, usable_memory
 from bigcount.errors import BigcountError
 from bigcount.geometry import PerAxis, Shape, as_shape, per_axis, show
 from bigcount.io.atomic import replacing, require_new
@@ -24,12 +26,15 @@ from bigcount.synthetic.placement import Packing, place, place_up_to
 from bigcount.synthetic.scene import as_uint16
 from bigcount.synthetic.shapes import draw
 from bigcount.synthetic.stain import Stain, stain
-from bigcount.training.painter import Painter, sketch
+
+if TYPE_CHECKING:
+    from bigcount.training.painter import Painter
 
 FORMAT_VERSION = 1
 _INDEX = "synth.json"
 _MOST_VOXELS, _MOST_VOLUMES = 256**3, 10_000
 _DIAMETERS = (6, 64)
+_BYTES_A_VOXEL = 250  # twice what a volume takes while it is made
 
 
 @dataclass(frozen=True)
@@ -60,18 +65,31 @@ def synthesise(
     out, backend = Path(out), get_backend(choose_device(device))
     require_new(out)
     sides = as_shape(per_axis("--shape", shape))
-    painter = None if spcyclegan is None else Painter.load(Path(spcyclegan)).to(backend.device)
+    painter = None
+    if spcyclegan is not None:
+        from bigcount.training.painter import Painter  # with torch, which takes longer to load than a volume to make
+
+        painter = Painter.load(Path(spcyclegan)).to(backend.device)
     _check(volumes, sides, diameter, nuclei, seed)
-    counts = []
+
+    def write(folder: Path, index: int) -> int:
+        pair, centres = make_pair(np.random.default_rng([seed, index]), backend, sides, diameter, nuclei, painter)
+        for field in fields(pair):
+            path, voxels = _array_path(folder, index, field.name), getattr(pair, field.name)
+            zarr.create_array(path, data=voxels, chunks=(64, 64, 64), dimension_names=("z", "y", "x"))
+        centres.round(2).to_csv(path.with_name("centres.csv"), lineterminator="\n")
+        return len(centres)
+
+    room = max(usable_memory() // (_BYTES_A_VOXEL * math.prod(sides)), 1)
+    threads = 1 if painter or backend.device == "cuda" else min(usable_cores(), room)  # torch has its own
     out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(out) as partial:
-        for index in tqdm(range(volumes), "Synthesising", unit=" volumes", disable=not progress):
-            pair, centres = make_pair(np.random.default_rng([seed, index]), backend, sides, diameter, nuclei, painter)
-            for field in fields(pair):
-                path, voxels = _array_path(partial, index, field.name), getattr(pair, field.name)
-                zarr.create_array(path, data=voxels, chunks=(64, 64, 64), dimension_names=("z", "y", "x"))
-            centres.round(2).to_csv(path.with_name("centres.csv"), lineterminator="\n")
-            counts.append(len(centres))
+        pool = ThreadPoolExecutor(threads)
+        try:
+            written = pool.map(write, [partial] * volumes, range(volumes))
+            counts = list(tqdm(written, "Synthesising", volumes, unit=" volumes", disable=not progress))
+        finally:
+            pool.shutdown(cancel_futures=True)
         described = {"diameter": diameter, "seed": seed, "spcyclegan": spcyclegan and str(spcyclegan), "counts": counts}
         (partial / _INDEX).write_text(json.dumps({"format_version": FORMAT_VERSION, **described}, indent=2) + "\n")
     return counts
@@ -96,8 +114,7 @@ def make_pair(
         )
     nuclei = draw(rng, shape, diameter, ellipsoids, packing)
     if painter:
-        painted = painter.paint(rng, sketch(rng, nuclei, diameter, painter.specimen))
-        image = regrid(Intensity(0, 1).undo(painted).numpy(), shape)
+        image = painter.photograph(rng, nuclei, diameter)
     else:
         image = photograph(rng, stain(rng, nuclei, diameter, Stain()), diameter, Optics())
     labels = nuclei.labels()

@@ -51,8 +51,8 @@ def test_bad_options_leave_nothing_behind(tmp_path, options, reason):
 
 
 def test_an_interrupted_run_leaves_nothing_behind(tmp_path, monkeypatch):
-    made = iter([synth.make_pair(np.random.default_rng(0), get_backend("cpu"), (24, 24, 24), 9)])
-    monkeypatch.setattr(synth, "make_pair", lambda *_: next(made))
-    with pytest.raises(StopIteration):
+    made = [synth.make_pair(np.random.default_rng(0), get_backend("cpu"), (24, 24, 24), 9)]
+    monkeypatch.setattr(synth, "make_pair", lambda *_: made.pop())
+    with pytest.raises(IndexError):
         bigcount.synthesise(tmp_path / "s", shape=24)
     assert not list(tmp_path.iterdir())
