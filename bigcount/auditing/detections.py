@@ -44,7 +44,7 @@ class _Spool:
 @contextlib.contextmanager
 def spooled(parts: Iterable[Positions], folder: Path) -> Iterator[Iterable[Positions]]:
     """Keep the parts for one pass after another, so that the table is parsed once. Many go to a file in ``folder``."""
-    with tempfile.SpooledTemporaryFile(_HELD_BYTES, dir=folder) as file:
+    with tempfile.SpooledTemporaryFile(_HELD_BYTES, dir=str(folder)) as file:
         for zyx in parts:
             file.write(zyx.tobytes())
         yield _Spool(file)
