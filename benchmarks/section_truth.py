@@ -28,8 +28,8 @@ def phantom(folder: Path, args: argparse.Namespace) -> list[Table]:
         fields = {"initial": np.zeros_like(np.load(problem / "truth.npy"))}
         options = {"reference": problem / "references", "device": args.device, "workers": args.cores}
         for method in _METHODS:
-            bigcount.register(problem / "sections", problem / method, method=method, **options)
-            fields[method] = displacements(problem / method, fields["initial"].shape[2:])
+            done = bigcount.register(problem / "sections", problem / "out" / method, method=method, **options)
+            fields[method] = displacements(done.path, fields["initial"].shape[2:])
         if args.elastix:
             fields["elastix, tuned"] = by_elastix(problem, recipes.PHANTOM[0], args)[0]
         for name, field in fields.items():
@@ -65,7 +65,7 @@ def curve(folder: Path, args: argparse.Namespace) -> list[Table]:
     cut = true.astype(float)
     cut[:, 1:] += np.load(folder / "truth.npy")[true[:, 0], :, true[:, 1], true[:, 2]]
     rows = [{"Method": "initial", **_shape_errors(true, cut[:, 1:], bow)}]
-    for method in ("sequential", "simultaneous"):
+    for method in ("affine", "simultaneous"):
         register(folder / "sections", folder / method, args, "--method", method)
         found = bigcount.map_points(folder / method, cut, to="volume")[["y", "x"]].to_numpy()
         rows.append({"Method": method, **_shape_errors(true, found, bow)})
