@@ -16,7 +16,6 @@ Device = Literal["cpu", "cuda"]
 
 #: A NumPy or a CuPy array. Both go to and from torch through DLPack, without a copy.
 Array = Any
-_ONLY_INDICES = {"return_distances": False, "return_indices": True}
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,9 @@ class Backend:
     #: The Euclidean distance, in voxels, from each true voxel to the nearest false one in the array. There must
     #: be one. A GPU pads the array to a cube, so keep it near that shape.
     distance: Callable[[Array], Array]
-    nearest: Callable[[Array], Array]  #: likewise, (3, z, y, x): where that false voxel is
+    #: Takes such an array of ids, flat indices and a reach. Returns the id nearest to each that is not 0, or 0 if
+    #: there is none within reach.
+    nearest: Callable[[Array, Array, float], Array]
     to_host: Callable[[Array], NDArray[Any]]
     #: Within it, a thread's copies and kernels do not wait for those of other threads.
     own_queue: Callable[[], AbstractContextManager[object]]
@@ -48,8 +49,7 @@ def get_backend(device: Device) -> Backend:
         from bigcount.kernels import cpu
 
         edt = ndimage.distance_transform_edt
-        nearest = functools.partial(edt, **_ONLY_INDICES)
-        return Backend(device, np, ndimage, cpu.label, cpu.mixer, edt, nearest, np.asarray, nullcontext, 2**19)
+        return Backend(device, np, ndimage, cpu.label, cpu.mixer, edt, cpu.nearest, np.asarray, nullcontext, 2**19)
 
     import cupy
     from cucim.core.operations import morphology
@@ -58,8 +58,9 @@ def get_backend(device: Device) -> Backend:
 
     ndimage = importlib.import_module("cupyx.scipy.ndimage")
     edt = morphology.distance_transform_edt
-    nearest = functools.partial(edt, **_ONLY_INDICES)
-    return Backend(device, cupy, ndimage, cuda.label, cuda.mixer, edt, nearest, cupy.asnumpy, cuda.own_stream, 2**26)
+    return Backend(
+        device, cupy, ndimage, cuda.label, cuda.mixer, edt, cuda.nearest, cupy.asnumpy, cuda.own_stream, 2**26
+    )
 
 
 def choose_device(asked: str) -> Device:

@@ -23,7 +23,7 @@ from bigcount.geometry import Box, Lengths, Shape, as_shape
 
 #: No block is larger, whatever is asked. It keeps 32-bit labels and indices safe.
 MAX_BLOCK_VOXELS = 512**3
-_USUAL_BLOCK_VOXELS = 256**3
+USUAL_BLOCK_VOXELS = 256**3
 _TILE_SIDE = 128
 
 
@@ -73,8 +73,9 @@ def plan_tiling(
     asked: Shape | None,
     slots: int,
     fits: Callable[[Tiling], bool] = lambda _: True,
+    most: int = USUAL_BLOCK_VOXELS,
 ) -> Tiling:
-    """Group tiles into blocks: of about ``asked`` input voxels, or of a size that fits and keeps ``slots`` busy."""
+    """Group tiles into blocks of about ``asked`` input voxels, or up to ``most`` that fit and keep ``slots`` busy."""
     tiles = np.ceil(np.divide(shape, tile))
     if asked:
         group = np.clip(np.rint(np.array(asked, float) / step / tile), 1, tiles)
@@ -84,11 +85,10 @@ def plan_tiling(
         group = np.ones(3)
         for axis in (2, 1, 0) * 3:
             larger = np.minimum(np.where(np.arange(3) == axis, 2 * group, group), tiles)
-            usual = (larger * tile).prod() * max(math.prod(step) / 4, 1) <= _USUAL_BLOCK_VOXELS
-            if (
-                usual
-                and np.ceil(tiles / larger).prod() >= 4 * slots
-                and fits(Tiling(shape, tile, as_shape(larger * tile)))
-            ):
+            usual = (larger * tile).prod() * max(math.prod(step) / 4, 1) <= most
+            count = np.ceil(tiles / larger).prod()
+            # Few blocks keep all slots busy only if they are alike, and share out evenly.
+            is_even = not (tiles % larger).any() and not count % slots
+            if usual and count >= (2 if is_even else 4) * slots and fits(Tiling(shape, tile, as_shape(larger * tile))):
                 group = larger
     return Tiling(shape, tile, as_shape(group * tile))

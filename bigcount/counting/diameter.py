@@ -8,7 +8,7 @@ sharpest distance map wins.
 import functools
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,7 +59,7 @@ def estimate_diameter(
     sharpness: dict[Guess, float] = {}
     probes: dict[Guess, list[_Probe]] = {}
 
-    def judge(guesses: list[Guess]) -> float:
+    def judge(guesses: list[Guess], model: Model) -> float:
         new = [guess for guess in guesses if guess not in sharpness and _fits(guess, volume.shape)]
         probes.update(_run_probes(runner, volume, model, places, new))
         sharpness.update({guess: _sharpness(probes[guess]) for guess in new})
@@ -69,17 +69,21 @@ def estimate_diameter(
     # Large guesses read the most, so the search stops as soon as it is past a clear peak.
     peak = 0.0
     for width in _WIDTHS:
-        best_here = judge([(width - flatness, width) for flatness in _FLATNESSES])
+        best_here = judge([(width - flatness, width) for flatness in _FLATNESSES], model)
         peak = max(peak, best_here)
         if peak > _CONVINCING and best_here < 0.6 * peak:
             break
     if not sharpness:
         raise BigcountError(f"{volume.name} is too small to estimate the size of its nuclei from; pass --diameter.")
 
+    # The last steps weigh small differences, which the rounding to integers would blur.
+    unrounded = replace(model, integer=None)
+    first = max(sorted(sharpness), key=sharpness.__getitem__)
+    sharpness.clear()
     while True:
-        best = max(sorted(sharpness), key=sharpness.__getitem__)
+        best = max(sorted(sharpness), key=sharpness.__getitem__, default=first)
         around = [(best[0] + z, best[1] + xy) for z, xy in itertools.product((-1, 0, 1), repeat=2)]
-        if judge(around) <= sharpness[best]:
+        if judge(around, unrounded) <= sharpness[best]:
             break
     if sharpness[best] < _TOO_VAGUE:
         raise BigcountError(f"No size of nucleus stands out in {volume.name}; check --channel, or pass --diameter.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from bigcount.backend import Array, Backend
 from bigcount.blockwise.run import Reader
-from bigcount.blockwise.tiling import choose_tile
+from bigcount.blockwise.tiling import USUAL_BLOCK_VOXELS, choose_tile
 from bigcount.counting.background import Relief
 from bigcount.counting.components import NO_BLOCK_CORES, BlockCores, Cores, find_cores
 from bigcount.counting.intensity import Intensity
@@ -31,7 +31,9 @@ def plan_gan(shape: Shape, diameter_voxels: Lengths, measures: Measures, model: 
     # Relief is sought in the input, so that background need not be resampled, unless that is the cheaper way.
     grid = scale.model_shape if math.prod(scale.step) >= _SHRINKS else shape
     relief = Relief.fit(grid, scale.model_shape, model.settings.diameter, measures.intensity, measures.noise)
-    return Plan(scale, tile, _Gan(model, scale, measures.intensity, relief, tile, measures.threshold), growth)
+    finder = _Gan(model, scale, measures.intensity, relief, tile, measures.threshold)
+    # Larger blocks waste less on halos and on chunks that they share, and in bytes they take little memory.
+    return Plan(scale, tile, finder, growth, block_voxels=USUAL_BLOCK_VOXELS * (2 if model.integer else 1))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from bigcount.backend import Backend
 from bigcount.blockwise.run import Reader
+from bigcount.blockwise.tiling import USUAL_BLOCK_VOXELS
 from bigcount.counting.components import BlockCores, Cores
 from bigcount.counting.intensity import Intensity
 from bigcount.counting.scale import Scale
@@ -60,5 +61,6 @@ class Plan:
     finder: Finder | None  #: None if nothing stands out from the noise, and then no block needs to run
     growth: Growth
     usual_block: Shape | None = None  #: in input voxels, for a method that has its own
+    block_voxels: int = USUAL_BLOCK_VOXELS  #: otherwise, the most voxels of its grid in a default block
     is_labelled: bool = False
     diameter_voxels: Lengths | None = None

@@ -66,7 +66,7 @@ def draw(
         whole: part for whole in block.snap(tile).split(tile) if (part := _marked(backend, mask, block, whole)).size
     }
     drawn = _in_integers(model, image, list(tiles.values())) if model.integer else _in_floats(model, image, tiles)
-    distance = image.voxels.new_zeros(block.shape, dtype=torch.uint8)
+    distance = from_dlpack(backend.xp.zeros(block.shape, np.uint8))
     for box, levels in drawn:
         distance[box.intersect(block).within(block)] = levels[box.intersect(block).within(box)]
     if image.voxels.amax() > (saturated := 254 if model.integer else SATURATED):

@@ -67,7 +67,8 @@ class Workforce:
 
         shape, step = plan.scale.model_shape, plan.scale.step
         if asked or not earlier or not fits(tiling := Tiling(shape, plan.tile, earlier)):
-            tiling = plan_tiling(shape, plan.tile, step, asked or plan.usual_block, self.runner.slots, fits)
+            wished = asked or plan.usual_block
+            tiling = plan_tiling(shape, plan.tile, step, wished, self.runner.slots, fits, plan.block_voxels)
             while not (asked or fits(tiling) or tiling.block == tiling.tile):
                 tiling = plan_tiling(shape, plan.tile, step, as_shape(np.array(input_block(plan, tiling)) // 2), 1)
         if earlier and tiling.block != earlier:

@@ -8,6 +8,7 @@ from typing import Any
 import cupy
 import numpy as np
 import torch
+from cucim.core.operations import morphology
 from cucim.skimage import measure
 from numpy.typing import NDArray
 
@@ -17,6 +18,13 @@ _thread = threading.local()
 def label(mask: Any, flat: Any) -> tuple[Any, int]:
     labels, count = measure.label(mask, return_num=True, connectivity=3)
     return labels.ravel()[flat].astype(np.int32) - 1, int(count)
+
+
+def nearest(ids: Any, flat: Any, reach: float) -> Any:
+    indices = morphology.distance_transform_edt(ids == 0, return_distances=False, return_indices=True)
+    owners = [along.ravel()[flat] for along in indices]
+    z, y, x = ((owner - place) ** 2 for owner, place in zip(owners, cupy.unravel_index(flat, ids.shape), strict=True))
+    return ids[tuple(owners)] * (z + y + x <= reach**2)
 
 
 def mixer(positions: NDArray[np.intp], weights: NDArray[np.float32], axis: int) -> Callable[[Any], Any]:

@@ -23,4 +23,6 @@ def test_blocks_are_whole_tiles_and_never_too_large(shape, step, asked, slots):
 def test_default_blocks_leave_work_for_every_worker():
     shape, step = (512, 512, 512), (1, 1, 1)
     tile = choose_tile(shape, step, 4)
-    assert [plan_tiling(shape, tile, step, None, slots).block_count for slots in (2, 8, 64)] == [8, 32, 64]
+    assert [plan_tiling(shape, tile, step, None, slots).block_count for slots in (2, 8, 64)] == [8, 16, 64]
+    assert plan_tiling(shape, tile, step, None, 3).block_count == 16  # which cannot share out evenly
+    assert plan_tiling(shape, tile, step, None, 2, most=2 * 256**3).block_count == 4

@@ -46,15 +46,10 @@ class Grower:
         distance = _widen(backend, distance) if self.growth.is_widened else distance
         # The outline is drawn on the input's grid, where it can be smooth. Only the owner comes from the model's.
         inside = read_resampled(backend, lambda box: distance[box.within(seen)], back, part) > self.growth.level
-        voxels = xp.nonzero(inside)
-        places = [xp.asarray(back.nearest(axis, part) - seen.start[axis])[voxels[axis]] for axis in range(3)]
-        owners = places
-        if self.growth.reach:
-            flat = xp.ravel_multi_index(places, seen.shape)
-            owners = [along.ravel()[flat] for along in backend.nearest(seeds == 0)]
-        z, y, x = ((owner - place) ** 2 for owner, place in zip(owners, places, strict=True))
+        z, y, x = (xp.asarray((back.nearest(axis, part) - seen.start[axis]).astype(np.int32)) for axis in range(3))
+        flat = ((z[:, None, None] * seen.shape[1] + y[:, None]) * seen.shape[2] + x)[inside]
         labels = xp.zeros(part.shape, np.uint32)
-        labels[inside] = seeds[tuple(owners)] * (z + y + x <= self.growth.reach**2)
+        labels[inside] = backend.nearest(seeds, flat, self.growth.reach) if self.growth.reach else seeds.ravel()[flat]
         if min(self.scale.step) >= 1:
             return labels
         # Where the input is the coarser grid, a small nucleus could fall between its planes. Its core cannot.

@@ -29,10 +29,10 @@ def sum_up(labels: NDArray[np.uint32], voxels: NDArray[Any], box: Box, shape: Sh
     starts = starts[is_label]
     ids, rows = np.unique(labels.ravel()[starts], return_inverse=True)
 
-    values = voxels[labels > 0].astype(np.float64)
-    usable = is_usable(values)
-    ends = np.cumsum(lengths) - lengths
-    terms = [np.add.reduceat(each, ends, dtype=np.float64) for each in (usable, np.where(usable, values, 0))]
+    values, ends, counts = voxels[labels > 0], np.cumsum(lengths) - lengths, lengths
+    if values.dtype.kind == "f" and not (usable := is_usable(values)).all():
+        values, counts = np.where(usable, values, 0), np.add.reduceat(usable, ends, dtype=np.intp)
+    terms = [counts, np.add.reduceat(values.astype(np.float64), ends)]
     if shape:
         firsts = [along + start for along, start in zip(np.unravel_index(starts, box.shape), box.start, strict=True)]
         lasts = [*firsts[:2], firsts[2] + lengths - 1]
