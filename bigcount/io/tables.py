@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow
 import pyarrow.csv
 from numpy.typing import NDArray
@@ -21,17 +22,31 @@ def write_csv(path: Path, parts: Iterable[Columns]) -> None:
         for index, part in enumerate(parts):
             if not index:  # pyarrow would put the names in quotes
                 file.write(f"{','.join(part)}\n".encode())
-            pyarrow.csv.write_csv(pyarrow.table(part), file, pyarrow.csv.WriteOptions(include_header=False))
+            pyarrow.csv.write_csv(_table(part), file, pyarrow.csv.WriteOptions(include_header=False))
 
 
 def write_parquet(path: Path, parts: Iterable[Columns]) -> None:
     from pyarrow import parquet
 
-    tables = map(pyarrow.table, parts)
+    tables = map(_table, parts)
     first = next(tables)
     with path.open("wb") as file, parquet.ParquetWriter(file, first.schema, compression="zstd") as writer:
         for table in itertools.chain([first], tables):
             writer.write_table(table)
+
+
+def _table(part: Columns) -> pyarrow.Table:
+    """Given NumPy's arrays, pyarrow would import pandas, which takes longer than writing 200,000 rows."""
+
+    def column(values: NDArray[Any]) -> pyarrow.Array:
+        if values.dtype.kind not in "biuf":
+            return pyarrow.array(values)
+        data = np.packbits(values, bitorder="little") if values.dtype == bool else np.ascontiguousarray(values)
+        return pyarrow.Array.from_buffers(
+            pyarrow.from_numpy_dtype(values.dtype), len(values), [None, pyarrow.py_buffer(data)]
+        )
+
+    return pyarrow.Table.from_arrays(list(map(column, part.values())), list(part))
 
 
 def read_parts(path: Path, columns: list[str]) -> Iterator[Columns]:

@@ -1,5 +1,6 @@
 """``bigcount count``"""
 
+import gc
 import json
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,12 @@ def count(sources: tuple[str, ...], out: Path | None, dry_run: bool, as_json: bo
     """
     if not (out or dry_run):
         raise click.UsageError("Missing option '-o' / '--out'.")
-    from bigcount.counting.api import Job
+    gc.disable()  # what the libraries make as they load lasts, so it need never be searched for cycles
+    try:
+        from bigcount.counting.api import Job
+    finally:
+        gc.freeze()
+        gc.enable()
 
     job = Job.prepare(sources, out, others | {"progress": True})
     if dry_run:
