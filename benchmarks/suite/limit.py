@@ -1,6 +1,7 @@
 """The machine's limit: decoding a volume, plus the generator's arithmetic, at the best rates that all cores reach."""
 
 import math
+import platform
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -59,16 +60,18 @@ def _kernels() -> Iterator[tuple[str, int, Callable[[], object]]]:
         yield "bfloat16 matrices", products, lambda: half @ half
 
     image, kernel = torch.rand(1, 64, 26, 26, 26), torch.rand(64, 64, 3, 3, 3)
-    image = image.contiguous(memory_format=torch.channels_last_3d)
-    yield "float32 convolution", 2 * 24**3 * kernel.numel(), lambda: conv3d(image, kernel)
+    image, sums = image.contiguous(memory_format=torch.channels_last_3d), 2 * 24**3 * kernel.numel()
+    yield "float32 convolution", sums, lambda: conv3d(image, kernel)
 
-    if torch.backends.mkldnn.is_available():
-        left, right = (
-            (100 * matrix).to(torch.uint8),
-            torch.ops.onednn.qlinear_prepack((50 * matrix).to(torch.int8), None),
-        )
-        scaled = (left, 1.0, 0, right, torch.ones(1), torch.zeros(1, dtype=torch.int64), None, 1.0, 0, None)
-        yield "int8 matrices", products, lambda: torch.ops.onednn.qlinear_pointwise(*scaled, "none", [], "")
+    if platform.machine().lower() in ("x86_64", "amd64"):  # elsewhere oneDNN is missing or slow
+        onednn, steps = torch.ops.onednn, ([1] * 3, [0] * 3, [1] * 3, 1)
+        rows, cells = ((100 * each).to(torch.uint8) for each in (matrix, image))
+        scale, zero = torch.ones(1), torch.zeros(1, dtype=torch.int64)
+        linear = (rows, 1.0, 0, onednn.qlinear_prepack((50 * matrix).to(torch.int8), None), scale, zero, None)
+        yield "int8 matrices", products, lambda: onednn.qlinear_pointwise(*linear, 1.0, 0, None, "none", [], "")
+        packed = onednn.qconv_prepack((50 * kernel).to(torch.int8), scale, 1.0, 0, *steps)
+        convolution = (cells, 1.0, 0, packed, scale, zero, None, *steps)
+        yield "int8 convolution", sums, lambda: onednn.qconv_pointwise(*convolution, 1.0, 0, None, "none", [], "")
 
 
 def _best_rate(call: Callable[[], object], cores: int) -> float:

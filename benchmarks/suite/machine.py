@@ -14,7 +14,7 @@ from bigcount.blockwise.resources import usable_cores, usable_memory
 
 _PACKAGES = ("torch", "numpy", "scipy", "zarr", "numcodecs", "dask")
 _INSTRUCTIONS = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx_int8", "asimddp", "i8mm", "bf16")
-_TUNING = ("OMP_", "OPENBLAS_", "MKL_", "MALLOC_", "ONEDNN_", "ATEN_")
+_TUNING = ("OMP_", "OPENBLAS_", "MKL_", "MALLOC_", "ONEDNN_", "ATEN_", "PYTHONDONTWRITEBYTECODE")
 
 
 def describe_machine() -> dict:
