@@ -56,7 +56,7 @@ class _Tile:
 
 
 def require_shared(runner: Runner, work: Path) -> None:
-    if not is_shared(runner, work):
+    if not is_shared(runner, work.absolute()):  # a worker's current folder is its own
         raise BigcountError(f"Not all workers can write to {work}; choose an output on a disk that they share.")
 
 
