@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -120,10 +120,9 @@ def _open_image(given: Any, name: str, is_labels: bool) -> Section | None:
     if not (path := Path(given)).exists():
         raise BigcountError(f"{path} does not exist; check the path.")
     with refusing_damage(str(path)):
-        if _is_picture(path):
-            return read_picture(path, is_labels)
-        if _is_tiff(path):
-            return read_tiff_section(path, is_labels)
+        if read := read_picture if _is_picture(path) else read_tiff_section if _is_tiff(path) else None:
+            # A file's name need not be valid Unicode, but one in a table must be.
+            return replace(read(path, is_labels), name=path.name.encode(errors="backslashreplace").decode())
     raise BigcountError(f"{path} is not a PNG, JPEG or TIFF image; save it as one, or move it away.")
 
 

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -105,6 +106,12 @@ def test_the_table_and_the_summary_describe_each_plane(place, tmp_path):
     assert json.loads((done.path / "summary.json").read_text()) == done.summary
     assert [plane["z"] for plane in done.summary["flagged"]] == [1, 2]
     assert done.summary["settings"]["cells"] == 8
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other file systems refuse such names")
+def test_a_name_need_not_be_unicode(place, tmp_path):
+    done = place(save(tmp_path / "in", {f"\udce9{z}.png": tissue() for z in range(2)}))
+    assert done.table["file"].tolist() == ["\\udce90.png", "\\udce91.png"]
 
 
 def test_the_transforms_are_stored_as_documented(place, sections):
