@@ -59,7 +59,7 @@ def get_backend(device: Device) -> Backend:
     ndimage = importlib.import_module("cupyx.scipy.ndimage")
     edt = morphology.distance_transform_edt
     return Backend(
-        device, cupy, ndimage, cuda.label, cuda.mixer, edt, cuda.nearest, cupy.asnumpy, cuda.own_stream, 2**26
+        device, cupy, ndimage, cuda.label, cuda.mixer, edt, cuda.nearest, cupy.asnumpy, cuda.own_stream, 2**24
     )
 
 

@@ -31,6 +31,7 @@ from bigcount.errors import BigcountError
 
 _BYTES_PER_THREAD = 2**30
 _MAX_WORKERS = 1024
+_MOST_GPU_THREADS = 4
 _LOOPBACK = "127.0.0.1"
 logger = logging.getLogger("bigcount")
 
@@ -145,7 +146,8 @@ def _cuda_cluster(workers: int | None) -> LocalCluster:
         raise BigcountError(f"Each CUDA worker needs a GPU of its own; pass --workers {gpus} or fewer.")
     cluster: LocalCluster = LocalCUDACluster(
         n_workers=workers,
-        threads_per_worker=2,  # one reads while the other computes
+        # While one computes, the others read and upload. Each decodes on several cores.
+        threads_per_worker=min(max(usable_cores() // (workers or gpus) // 2, 2), _MOST_GPU_THREADS),
         memory_limit=usable_memory() // (workers or gpus),
         host=_LOOPBACK,
         dashboard_address=f"{_LOOPBACK}:0",

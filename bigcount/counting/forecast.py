@@ -136,7 +136,9 @@ def _time_trials(force: Workforce, planned: _Planned, options: Options) -> tuple
     # Whole tiles from the inside, so that they have their halo.
     sides = np.maximum(_TRIAL_SIDE // np.array(tiling.tile), 1) * tiling.tile
     part = Box(largest.start, as_shape(np.minimum(largest.start + sides, largest.stop)))
-    computed = float(part.size)
+    # It has more halo for its size than a block has, and about half of the work grows with that.
+    step = math.prod(planned.plan.scale.step)
+    computed = (part.size + finder.source(part).size / step) / (1 + read_per_voxel / step)
     if finder.source(part).size > 2 * _TRIAL_INPUT**3:  # such large nuclei take their time in resampling
         small = methods.trial_plan(as_shape(np.minimum(volume.shape, _TRIAL_INPUT)), options, planned.diameter_voxels)
         finder, part = small.finder or finder, Box.of(small.scale.model_shape)
@@ -144,7 +146,7 @@ def _time_trials(force: Workforce, planned: _Planned, options: Options) -> tuple
     if staging_bytes(volume):  # each stored piece is then decoded once
         pieces = (Box(box.start, as_shape(np.add(box.start, 1))).snap(volume.chunks) for box in boxes)
         boxes = [piece.intersect(Box.of(volume.shape)) for piece in pieces]
-        covered = sum(box.size for box in boxes) / math.prod(planned.plan.scale.step)
+        covered = sum(box.size for box in boxes) / step
     trial = functools.partial(_trial, finder, force.device, planned.diameter_voxels, part)
     reading, computing = np.sum([times for _, times in force.runner.map(volume, trial, ((b, [b]) for b in boxes))], 0)
     return float(reading / covered), float(computing / count / computed)

@@ -62,7 +62,7 @@ def test_a_store_without_chunks_counts_0_however_large(watched, tmp_path):
     client, tally = watched
     zarr.create_array(tmp_path, shape=(8192,) * 3, chunks=(64, 64, 64), dtype="uint16")
     summary = bigcount.count(tmp_path, diameter=9, client=client, device="cpu").summary
-    assert (summary["count"], summary["blocks"], tally.total) == (0, 32_768, 1)
+    assert (summary["count"], summary["blocks"], tally.total) == (0, 16_384, 1)
 
 
 def test_tasks_follow_blocks_and_not_nuclei(watched):
@@ -158,7 +158,7 @@ def test_default_blocks_shrink_to_fit_and_a_plan_that_cannot_is_refused_with_bot
     ):
         plan = bigcount.forecast(tmp_path, diameter=9, client=client, device="cpu")
         assert plan["worker_bytes"] <= plan["worker_bytes_available"] == 950 * 2**20
-        assert plan["blocks"] > 8**3
+        assert plan["blocks"] > 8 * 8 * 4  # which is how many there are with more memory
         assert bigcount.forecast(tmp_path, method="objects", client=client, device="cpu")["block"] == [64, 128, 128]
         monkeypatch.delattr(StoredVoxels, "__getitem__")
         with pytest.raises(bigcount.BigcountError, match="more memory"):  # for the survey's windows
