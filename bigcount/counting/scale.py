@@ -134,7 +134,7 @@ def _resample_planes(backend: Backend, read: Reader, scale: Scale, box: Box) -> 
     along_y, along_x = (backend.mixer(at - source.start[axis], weights, axis) for axis, (at, weights) in taps.items())
     for slab in slabs(source):
         voxels = xp.asarray(read(slab))
-        for part in slabs(slab, backend.batch_voxels):
+        for part in slabs(slab, backend.batch_voxels * min(math.prod(scale.step[1:]), 1)):
             values, missing = voxels[part.within(slab)], None
             if values.dtype.kind == "f" and not (usable := is_usable(values)).all():
                 values, missing = xp.where(usable, values, 0), along_x(along_y((~usable).astype(np.float32)))
