@@ -2,7 +2,7 @@
 
 The image is averaged onto cells half a nucleus wide. A cell has relief if it differs from the cells around it by
 more than noise does, and by more than a hair. The distance map is 0 wherever no cell nearby has relief. That rule
-holds in every tile, so leaving out a tile or a block without relief cannot change the answer.
+holds at every voxel, so leaving out a box or a block without relief cannot change the answer.
 """
 
 from __future__ import annotations

@@ -14,6 +14,7 @@ from torch.utils.dlpack import from_dlpack
 
 from bigcount.backend import Array, Backend
 from bigcount.blockwise.run import Reader
+from bigcount.counting.cover import cover
 from bigcount.counting.intensity import SATURATED, Intensity
 from bigcount.counting.scale import Scale, resampled_slabs, slabs
 from bigcount.geometry import Box, Shape
@@ -62,16 +63,16 @@ def draw(
         scaled = intensity.apply(from_dlpack(values))
         image.voxels[part.within(seen)] = to_bytes(scaled.mul_(1 / INPUT_STEP)) if model.integer else scaled
 
-    tiles = {
-        whole: part for whole in block.snap(tile).split(tile) if (part := _marked(backend, mask, block, whole)).size
-    }
-    drawn = _in_integers(model, image, list(tiles.values())) if model.integer else _in_floats(model, image, tiles)
+    # On average, a layer computes a third of the halo.
+    parts = [block] if mask is None else [b.shift(block.start) for b in cover(backend, mask, model.generator.halo // 3)]
+    tiles = [whole for whole in block.snap(tile).split(tile) if any(whole.intersect(part).size for part in parts)]
+    drawn = _in_integers(model, image, parts) if model.integer else _in_floats(model, image, tiles)
     distance = from_dlpack(backend.xp.zeros(block.shape, np.uint8))
     for box, levels in drawn:
         distance[box.intersect(block).within(block)] = levels[box.intersect(block).within(box)]
     if image.voxels.amax() > (saturated := 254 if model.integer else SATURATED):
-        for whole, part in tiles.items():
-            with_halo = whole.grow(model.generator.halo)
+        for whole in tiles:
+            with_halo, part = whole.grow(model.generator.halo), whole.intersect(block)
             if (too_bright := image.cut(with_halo) > saturated).any():
                 glare = _glare(too_bright, model.settings.diameter)
                 distance[part.within(block)].masked_fill_(glare[part.within(with_halo)], 0)
@@ -84,9 +85,9 @@ def drawing_bytes(model: Model, seen: Box, block: Box, tile: Shape) -> int:
     """Return the most that ``draw`` holds, with a mask."""
     with_halo = Box.of(tile).grow(model.generator.halo).size
     if not model.integer:
-        return 4 * seen.size + 2 * block.size + model.generator.bytes_per_voxel * with_halo
+        return 4 * seen.size + 3 * block.size + model.generator.bytes_per_voxel * with_halo
     run = min(seen.size, max(_RUN_VOXELS["cpu"], 8 * math.prod(seen.shape[1:])))
-    return seen.size + 2 * block.size + max(2 * model.generator.bytes_per_voxel * run, 16 * with_halo)
+    return seen.size + 3 * block.size + max(2 * model.generator.bytes_per_voxel * run, 16 * with_halo)
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,28 +105,9 @@ class _Image:
         return voxels
 
 
-def _marked(backend: Backend, mask: Array | None, block: Box, tile: Box) -> Box:
-    """Return a box around what the mask marks in a tile. It is a coarse one, since each new shape needs new kernels."""
-    part = tile.intersect(block)
-    if mask is None:
-        return part
-    marks = mask[part.within(block)]
-    flat = marks.any(axis=0)
-    places = [
-        backend.to_host(each).nonzero()[0] for each in (marks.any(axis=(1, 2)), flat.any(axis=1), flat.any(axis=0))
-    ]
-    if not places[0].size:
-        return Box.of((0, 0, 0))
-    return Box.spanning((at[0], at[-1] + 1) for at in places).snap((16, 16, 16)).shift(part.start).intersect(part)
-
-
 def _in_integers(model: Model, image: _Image, parts: list[Box]) -> Iterator[tuple[Box, Tensor]]:
-    """Exact arithmetic allows any shape, so parts are drawn as one where that saves more halo than it adds."""
+    """Exact arithmetic gives the same map in boxes of any shape."""
     halo, stride = model.generator.halo, model.generator.stride
-    if parts:
-        hull = functools.reduce(Box.hull, parts)
-        # On average a layer computes a third of the halo.
-        parts = min([hull], parts, key=lambda boxes: sum(box.grow(halo // 3).size for box in boxes))
     for part in parts:
         whole = part.snap((stride,) * 3)
         with_halo = whole.grow(halo)

@@ -1,5 +1,6 @@
 """What one window says of background, noise and nuclei, and the intensity scale that many windows give."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -119,16 +120,17 @@ def _readings(windows: list[Window]) -> list[Reading]:
 def _read(voxels: NDArray[Any], usable: NDArray[np.bool_], diameter: Lengths, start: Shape) -> Reading:
     bins = [min(max(round(d / _BINS_ACROSS), 1), size) for d, size in zip(diameter, voxels.shape, strict=True)]
     across = np.divide(diameter, bins)
-    counts, sums = _bin(usable, bins), _bin(voxels if usable.all() else np.where(usable, voxels, 0), bins)
+    is_whole = usable.all()
+    sums = _bin(voxels if is_whole else np.where(usable, voxels, 0), bins)
+    counts = np.full(sums.shape, float(math.prod(bins))) if is_whole else _bin(usable, bins)
     present = counts > math.prod(bins) / 2
     if not present.any():
         return Reading(0, 0, 0, 0, NO_BLOBS)
 
     def smooth(sigma: float) -> NDArray[np.float64]:
-        total, weight = (
-            ndimage.gaussian_filter(a, sigma * across, mode="constant", truncate=3) for a in (sums, counts)
-        )
-        return np.asarray(total / np.maximum(weight, 1e-12))
+        sigmas = tuple(sigma * across)
+        weight = _blur_constant(math.prod(bins), sums.shape, sigmas) if is_whole else _blur(counts, sigmas)
+        return np.asarray(_blur(sums, sigmas) / np.maximum(weight, 1e-12))
 
     image = np.where(present, sums / np.maximum(counts, 1), np.nan)
     level = smooth(0.18)
@@ -143,6 +145,16 @@ def _read(voxels: NDArray[Any], usable: NDArray[np.bool_], diameter: Lengths, st
     blobs = find_blobs(np.where(present, level, np.nan), contrast, least, across)
     dark, bright = np.quantile(level[present], (0.05, 0.95)).tolist()
     return Reading(int(counts.sum()), dark, bright, noise, replace(blobs, places=blobs.places * bins + start))
+
+
+def _blur(values: NDArray[np.float64], sigmas: tuple[float, ...]) -> NDArray[np.float64]:
+    return np.asarray(ndimage.gaussian_filter(values, sigmas, mode="constant", truncate=3))
+
+
+@functools.lru_cache(4)
+def _blur_constant(value: float, shape: tuple[int, ...], sigmas: tuple[float, ...]) -> NDArray[np.float64]:
+    """Most windows of a survey have one shape and lack no voxel."""
+    return _blur(np.full(shape, float(value)), sigmas)
 
 
 def _white_noise(image: NDArray[np.float64]) -> float:
