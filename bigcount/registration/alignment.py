@@ -22,7 +22,7 @@ class Settings:
     method: str = "simultaneous"
     gamma: float = 1.0  #: the paper's γ, the weight of the neighbours against the references
     stiffness: float = 1.0  #: the paper's λ, the weight of the regulariser
-    cells: int = 20  #: of the finest grid of control points, along the volume's longer side
+    cells: int = 24  #: of the finest grid of control points, along the volume's longer side
     size: int = 768  #: the most pixels along that side while fields are estimated
 
     def __post_init__(self) -> None:

@@ -11,15 +11,15 @@ resampling needs it::
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import ndimage
 
-from bigcount.registration.spline import Floats, basis, taps
+from bigcount.registration.spline import Floats, basis
 
 #: The most by which neighbouring control points differ along an axis, in grid spacings. Below a half, ``u`` is a
 #: contraction, so the map cannot fold, and it can be inverted by iteration.
 STEEPEST = 0.45
 _TOLERANCE_PIXELS = 1e-5
 _MOST_STEPS = 300
-_POINTS_AT_ONCE = 2**14
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,11 +56,6 @@ class Transform:
         return mapped
 
     def _displacement(self, points: Floats) -> Floats:
-        displacement = np.empty((len(points), 2))
-        for start in range(0, len(points), _POINTS_AT_ONCE):
-            part = slice(start, start + _POINTS_AT_ONCE)
-            rows, down = taps(points[part, 0] + 0.5, self.spacing, self.controls.shape[1])
-            columns, across = taps(points[part, 1] + 0.5, self.spacing, self.controls.shape[2])
-            near = self.controls[:, rows[:, :, None], columns[:, None, :]]
-            displacement[part] = (down[:, None, :] @ near @ across[:, :, None])[..., 0, 0].T
-        return displacement
+        cells = np.clip((points + 0.5) / self.spacing, 0, np.array(self.controls.shape[1:]) - 3).T + 1
+        parts = [ndimage.map_coordinates(part, cells, float, 3, "nearest", prefilter=False) for part in self.controls]
+        return np.stack(parts, axis=1)

@@ -38,4 +38,4 @@ def apply(affine: Floats, points: ArrayLike) -> Floats:
 
 
 def corners(extent: ArrayLike) -> Floats:
-    return np.array([[0.0, 0], [0, 1], [1, 0], [1, 1]]) * np.asarray(extent)
+    return np.asarray([[0, 0], [0, 1], [1, 0], [1, 1]] * np.asarray(extent), float)

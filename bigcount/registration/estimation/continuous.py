@@ -1,78 +1,80 @@
 """Refine the labels' result by Gauss-Newton steps, in which all control points of all sections move at once.
 
-Each term gives its gradient and curvature on a few points for each cell of the grid. The step solves the resulting
-linear system by conjugate gradients.
+Each term gives its pull, which is a gradient (y, x) and a curvature (yy, yx, xx), on a few points for each cell of
+the grid. A step solves the resulting linear system by conjugate gradients.
 """
 
 import functools
+import statistics
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from bigcount.registration.estimation import correlation, information
+from bigcount.registration.estimation import correlation
 from bigcount.registration.estimation.correlation import Texture
 from bigcount.registration.estimation.energy import Energy
 from bigcount.registration.estimation.filters import blur
 from bigcount.registration.estimation.grid import Grid, Level
-from bigcount.registration.estimation.information import Pair
-from bigcount.registration.estimation.tune import T
+from bigcount.registration.estimation.restain import Restained
 
 _POINTS_A_CELL = 3
 _ITERATIONS = 40
+# The weights at γ = λ = 1, for lengths in sides of the frame
+_NEIGHBOURS, _STRETCHING, _BENDING, _DAMPING = 0.2, 2000.0, 200.0, 1e5
+_FLOW_SECTIONS = 3.0  # σ along the stack
 
 
 def improve(energy: Energy, grid: Grid, steps: list[float], reference_step: float, controls: Tensor) -> Tensor:
-    """Take one step. Neighbours are compared at each pixel size in ``steps``, since stains share different scales."""
+    """Take one step. Neighbours are compared at each pixel size in ``steps``."""
     points = grid.at(grid.spacing / _POINTS_A_CELL)
     alone = _reference_pulls(energy, grid.at(reference_step), points, controls)
-    between = controls.new_zeros(len(controls) - 1, *alone.shape[1:])
+    between = torch.zeros_like(alone[1:])
     for step in steps:
         _add_neighbour_pulls(energy, grid.at(step), points, controls, between)
-    if T.get("flow"):
-        steady = blur(between.movedim(0, -1)[..., None, :], T["flow"])[..., 0, :].movedim(-1, 0)
-        steady = blur(steady, T.get("fs", 0))
-        gy, gx, yy, yx, xx = steady.unbind(1)
-        r = T.get("fr", 0.1) * (yy + xx).mean() / 2 + 1e-9
-        yy, xx = yy + r, xx + r
-        flow = torch.stack([xx * gy - yx * gx, yy * gx - yx * gy], 1) / (yy * xx - yx**2)[:, None]
-        between[:, :2] -= _times(between[:, 2:], flow)
-    # Lengths count in a share of the frame, so that the weights suit images of any size.
-    weight = energy.stiffness / max(grid.extent) ** 2
-    cells = max(grid.extent) / grid.spacing
-    stretching, bending = weight * T.get("st", 2000), weight * T.get("be", 100) * cells**2
-    damping = weight * T.get("da", 1e5) / cells**2
+    if any(energy.references) and len(between) > 1:
+        between[:, :2] -= _times(between[:, 2:], _steady_flow(between))
+
+    side = max(grid.extent)
+    cells = side / grid.spacing
+    stretching = _STRETCHING * energy.stiffness / side**2
+    bending = _BENDING * energy.stiffness * (cells / side) ** 2
+    damping = _DAMPING / (cells * side) ** 2
     free = controls.new_ones(len(controls), 1, 1, 1)
     free[0] = not energy.holds_first
 
     def regulariser(field: Tensor) -> Tensor:
-        return stretching * _roughness(field, 1) + bending * _roughness(field, 2) + weight * T.get("th", 0) * cells**4 * _roughness(field, 3)
+        return _roughness(field, lambda slopes: stretching * slopes + bending * _roughness(slopes, torch.positive))
 
     def curvature(move: Tensor) -> Tensor:
         moved = points.displacement(move)
-        forces = _spread(_times(alone[:, 2:], moved), _times(between[:, 2:], moved[:-1] - moved[1:]))
+        forces = _spread(_times(alone[:, 2:], moved), _times(between[:, 2:], moved[:-1] - moved[1:]), -1)
         return free * (points.gather(forces) + regulariser(move) + damping * move)
 
-    gradient = points.gather(_spread(alone[:, :2].clone(), between[:, :2])) + regulariser(controls)
-    own = alone[:, 2::2] + functional.pad(between[:, 2::2], [0] * 7 + [1]) + functional.pad(between[:, 2::2], [0] * 6 + [1, 0])
-    diagonal = points.gather(own, 2) + 4 * stretching + 20 * bending + damping + 1e-9 + 112 * weight * T.get("th", 0) * cells**4
-    move = _conjugate_gradients(curvature, -free * gradient, diagonal)
+    gradient = points.gather(_spread(alone[:, :2].clone(), between[:, :2], -1)) + regulariser(controls)
+    diagonal = points.gather(_spread(alone[:, 2::2].clone(), between[:, 2::2], 1), 2)
+    move = _conjugate_gradients(curvature, -free * gradient, diagonal + 4 * stretching + 20 * bending + damping)
     return energy.settle(grid, controls + move)
 
 
 def _reference_pulls(energy: Energy, level: Level, points: Level, controls: Tensor) -> Tensor:
     pool = level.pooling(points)
     pulls = controls.new_zeros(len(controls), 5, *points.pixels.shape[1:])
+    before, alike = None, []
     for index, (section, reference) in enumerate(zip(energy.sections, energy.references, strict=True)):
         if reference:
-            pulls[index] = information.pull(section, reference, level, controls[index], energy.softness, pool) * T.get("rw", 1.0)
-    return pulls
+            pulls[index], errors = Restained.of(section, reference, level, controls[index], energy.softness).pull(pool)
+            if before is not None and energy.links[index - 1]:
+                alike.append(correlation.overall(errors, before).item())
+            before = errors
+    # Linked sections pool their references' evidence. But an error that recurs in each of them is one error.
+    recurring = min(max(statistics.median(alike or [0]), 0), 0.9)
+    return pulls * ((1 - recurring) / (1 + recurring))
 
 
 def _add_neighbour_pulls(energy: Energy, level: Level, points: Level, controls: Tensor, pulls: Tensor) -> None:
     pool = level.pooling(points)
-    window = round(max(T.get("win", correlation.WINDOW) * level.step / points.step, T.get("wmin", 1)), 1)
+    window = round(max(correlation.WINDOW * level.step / points.step, 2), 1)
 
     @functools.lru_cache(2)
     def texture(index: int) -> Texture:
@@ -80,29 +82,36 @@ def _add_neighbour_pulls(energy: Energy, level: Level, points: Level, controls: 
 
     for index, gamma in enumerate(energy.links):
         if gamma:
-            pulls[index] += gamma * T.get("g", 0.3) * correlation.pull(texture(index), texture(index + 1), pool, window)
+            pulls[index] += gamma * _NEIGHBOURS * correlation.pull(texture(index), texture(index + 1), pool, window)
+
+
+def _steady_flow(pulls: Tensor) -> Tensor:
+    """Return the offset that persists from section to section. It is an oblique structure's, and no distortion."""
+    along = blur(pulls.flatten(1), _FLOW_SECTIONS, across=0).view_as(pulls)
+    y, x, yy, yx, xx = blur(along, 1.0).unbind(1)
+    doubt = 0.015 * (yy + xx).mean() + 1e-9
+    yy, xx = yy + doubt, xx + doubt
+    return torch.stack([xx * y - yx * x, yy * x - yx * y], 1) / (yy * xx - yx**2)[:, None]
 
 
 def _times(curvatures: Tensor, moves: Tensor) -> Tensor:
     return (curvatures[:, :2] * moves[:, :1]).addcmul_(curvatures[:, 1:], moves[:, 1:])
 
 
-def _spread(alone: Tensor, between: Tensor) -> Tensor:
-    """Add what acts between two sections to the first, and take it from the second."""
+def _spread(alone: Tensor, between: Tensor, sign: int) -> Tensor:
+    """Add what acts between two sections to the first, and with ``sign`` to the second."""
     alone[:-1] += between
-    alone[1:] -= between
+    alone[1:].add_(between, alpha=sign)
     return alone
 
 
-def _roughness(field: Tensor, order: int) -> Tensor:
-    """Return the gradient of half the summed squares of the differences of an order, in the plane."""
-    if not order:
-        return field
+def _roughness(field: Tensor, weigh: Callable[[Tensor], Tensor]) -> Tensor:
+    """Return the gradient of a cost on the differences in the plane, whose own gradient ``weigh`` gives."""
     total = torch.zeros_like(field)
     for axis in (-2, -1):
-        inner, length = _roughness(field.diff(dim=axis), order - 1), field.shape[axis] - 1
-        total.narrow(axis, 0, length).sub_(inner)
-        total.narrow(axis, 1, length).add_(inner)
+        weighed, length = weigh(field.diff(dim=axis)), field.shape[axis] - 1
+        total.narrow(axis, 0, length).sub_(weighed)
+        total.narrow(axis, 1, length).add_(weighed)
     return total
 
 
@@ -110,7 +119,7 @@ def _conjugate_gradients(times: Callable[[Tensor], Tensor], goal: Tensor, diagon
     solution, residual = torch.zeros_like(goal), goal.clone()
     direction = residual / diagonal
     size = (residual * direction).sum()
-    for _ in range(T.get("cg", _ITERATIONS)):
+    for _ in range(_ITERATIONS):
         response = times(direction)
         length = size / (direction * response).sum().clamp_min(1e-20)
         solution += length * direction

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from bigcount.registration.estimation.filters import blur, outer, slope
+from bigcount.registration.estimation.filters import Pool, blur, outer, slope
 from bigcount.registration.estimation.picture import View
 
-#: Sums (channels, y, x) images onto a coarser grid.
-Pool = Callable[[Tensor], Tensor]
 WINDOW = 6.0  #: σ of the window of a local correlation, in a level's pixels
 _SUREST = 0.9  # what neighbours share beyond this is no evidence, since the tissue itself changes between them
 
@@ -43,18 +40,15 @@ def pull(first: Texture, second: Texture, pool: Pool, window: float) -> Tensor:
     twist = pool((first.values * second.slopes).addcmul_(second.values, first.slopes, value=-1))
     shared, one, other = blur(torch.cat([product, first.energy[:1], second.energy[:1]]), window)
     rho = shared / (one * other).sqrt().clamp_min(1e-6)
-    weight = 0.5 * sureness(rho)
-    return torch.cat([weight * twist, weight * rho.sign() * rho.abs().clamp_min(0.4) * (first.energy + second.energy)[1:]])
-
-
-def sureness(rho: Tensor) -> Tensor:
-    """Return how fast the cost falls as the correlation rises."""
-    return rho / (1 - rho.square().clamp_max(_SUREST**2))
+    weight = 0.5 * rho / (1 - rho.square().clamp_max(_SUREST**2))
+    # The true curvature falls with ρ, but a step must not grow without bound.
+    bends = weight * rho.sign() * rho.abs().clamp_min(0.4) * (first.energy[1:] + second.energy[1:])
+    return torch.cat([weight * twist, bends])
 
 
 def overall(first: Tensor, second: Tensor) -> Tensor:
     """Return the correlation of two whole images of detail."""
-    return (first * second).sum() / (first.norm() * second.norm()).clamp_min(1e-6)
+    return (first * second).sum() / (first.square().sum() * second.square().sum()).sqrt().clamp_min(1e-6)
 
 
 def shifted_products(first: Tensor, second: Tensor, offsets: list[int], pool: Pool) -> Tensor:
@@ -62,4 +56,6 @@ def shifted_products(first: Tensor, second: Tensor, offsets: list[int], pool: Po
     reach, (height, width) = max(offsets), first.shape
     padded = torch.nn.functional.pad(first, [reach] * 4)
     rows = (padded[reach + dy : reach + dy + height] for dy in offsets)
-    return torch.cat([pool(torch.stack([row[:, reach + dx :][:, :width] for dx in offsets]).mul_(second)) for row in rows])
+    return torch.cat(
+        [pool(torch.stack([row[:, reach + dx :][:, :width] for dx in offsets]).mul_(second)) for row in rows]
+    )

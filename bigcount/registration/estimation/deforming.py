@@ -9,16 +9,14 @@ from torch import Tensor
 from bigcount.registration.estimation import continuous, discrete
 from bigcount.registration.estimation.energy import Energy
 from bigcount.registration.estimation.grid import Grid
-from bigcount.registration.estimation.information import find_softness
 from bigcount.registration.estimation.picture import View
-from bigcount.registration.estimation.tune import T
+from bigcount.registration.estimation.restain import find_softness
 
 _HALVINGS = 2
 _PIXELS_A_CELL = 16
-_STRIDES = (2, 1)
-_LONGEST_LABEL = 0.4  # of the grid's spacing
-_COARSEST = 60  # pixels along the frame, in the refinement
-_SCHEDULE = (1, 1, 1, 0, 0, 0)  # for each step of the refinement, how many of the finest octaves it leaves out
+_STRIDES = (2, 1)  # the longest label is a quarter of the grid's spacing, or a third on the smallest images
+_STEPS = 6  # of the refinement, the first half without the finest pixels
+_COARSEST, _REFERENCE_PIXELS = 200, 400  # along the frame: the fewest for neighbours, and the most for references
 SERIAL = ("consecutive", "sequential")
 
 
@@ -27,15 +25,22 @@ def deform(method: str, energy: Energy, grid: Grid, first: Tensor | None) -> Ten
     controls = torch.zeros(len(energy.sections), 2, *grid.shape, device=grid.device)
     if method == "simultaneous":
         controls = _minimise(energy, grid)
-    elif method in ("references", "sequential") and any(energy.references):
+    elif method == "references":
         controls = _minimise(replace(energy, links=[0.0] * len(energy.links)), grid)
-    if method in SERIAL:
+    elif method in SERIAL:
+        references = energy.references if method == "sequential" else [None] * len(controls)
         if first is not None:
             controls[0] = first
+        elif references[0]:
+            controls[0] = _minimise(
+                replace(energy, sections=energy.sections[:1], references=references[:1], links=[]), grid
+            )
         for index, gamma in enumerate(energy.links):
-            views = [_bent(energy.sections[each], grid, controls[each]) for each in (index, index + 1)]
-            pair = replace(energy, sections=views, references=[None] * 2, links=[gamma], holds_first=True)
-            controls[index + 1] = grid.unfolded(controls[index + 1] + _minimise(pair, grid)[1])
+            views = [_bent(energy.sections[index], grid, controls[index]), energy.sections[index + 1]]
+            pair = replace(
+                energy, sections=views, references=[None, references[index + 1]], links=[gamma], holds_first=True
+            )
+            controls[index + 1] = _minimise(pair, grid)[1]
     return controls
 
 
@@ -49,29 +54,27 @@ def _minimise(energy: Energy, finest: Grid) -> Tensor:
     for halving in range(_HALVINGS + 1):
         if halving:
             grid, controls = grid.halved(), grid.halve(controls)
-        level = grid.at(max(grid.spacing / T.get("ppc", _PIXELS_A_CELL), energy.finest))
-        for stride in T.get("strides", _STRIDES):
-            if discrete.REACH * stride * level.step <= _LONGEST_LABEL * grid.spacing:
-                controls = discrete.improve(energy, grid, level, stride, controls)
-        if halving < _HALVINGS:
+        if halving == _HALVINGS:
             energy = _softened(energy, grid, controls)
-    octaves = max(math.floor(math.log2(max(grid.extent) / energy.finest / T.get("coarsest", _COARSEST))), 0)
-    steps = [energy.finest * 2**octave for octave in range(octaves + 1)]
-    for number, skipped in enumerate(T.get("sched", _SCHEDULE)):
-        if number == 2:
+        level = grid.at(max(grid.spacing / _PIXELS_A_CELL, energy.finest))
+        for stride in _STRIDES:
+            controls = discrete.improve(energy, grid, level, stride, controls)
+
+    side = max(grid.extent)
+    steps = [
+        energy.finest * 2**octave for octave in range(max(int(math.log2(side / energy.finest / _COARSEST)), 1) + 1)
+    ]
+    for number in range(_STEPS):
+        if number == 2:  # what is left of the distortions no longer passes for blur
             energy = _softened(energy, grid, controls)
-        controls = continuous.improve(energy, grid, steps[min(skipped, octaves) :], _reference_step(energy, grid), controls)
-    if T.get("v"): print(energy.softness, _reference_step(energy, grid))
+        reference_step = max(energy.finest, min(energy.softness / 2.5, grid.spacing / 4), side / _REFERENCE_PIXELS)
+        controls = continuous.improve(energy, grid, steps[number < _STEPS // 2 :], reference_step, controls)
     return controls
 
 
-def _reference_step(energy: Energy, grid: Grid) -> float:
-    return max(energy.finest, min(energy.softness / T.get("rs", 1.5), grid.spacing / 4), max(grid.extent) / 400)
-
-
 def _softened(energy: Energy, grid: Grid, controls: Tensor) -> Energy:
-    pairs = [(one, other, own) for one, other, own in zip(energy.sections, energy.references, controls, strict=True) if other]
-    if not pairs:
+    triples = zip(energy.sections, energy.references, controls, strict=True)
+    if not (pairs := [(section, reference, own) for section, reference, own in triples if reference]):
         return energy
     level = grid.at(max(energy.finest, max(grid.extent) / 256))
-    return replace(energy, softness=T.get("soft") or find_softness(pairs[:: len(pairs) // 3 + 1], level))
+    return replace(energy, softness=find_softness(pairs[:: len(pairs) // 3 + 1], level))

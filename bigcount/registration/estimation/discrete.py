@@ -20,10 +20,11 @@ from bigcount.registration.estimation import correlation, mrf
 from bigcount.registration.estimation.energy import Energy
 from bigcount.registration.estimation.grid import Grid, Level
 from bigcount.registration.estimation.information import Pair
-from bigcount.registration.estimation.tune import T
 
 REACH = 2  #: labels are a square of 5 × 5 displacements
 _SWEEPS = 2
+_NEIGHBOURS, _STRETCHING = 4.0, 2.0  # the weights at γ = λ = 1
+_DOUBTFUL = 0.1  # a correlation
 _FORBIDDEN = 1e6
 
 
@@ -42,8 +43,9 @@ def improve(energy: Energy, grid: Grid, level: Level, stride: int, controls: Ten
         strain = (controls - controls.roll(-1, axis + 1)).movedim(1, -1)
         # The squared difference, less the part that no label changes
         pairwise[axis] = 2 * strain @ differences.T + differences.square().sum(1)
-    pairwise[1:] *= energy.stiffness * T.get("ms", 1.0) / grid.spacing**2
-    chosen = mrf.solve(unary, pairwise, _entries(controls), _SWEEPS)
+    pairwise[1:] *= energy.stiffness * _STRETCHING / grid.spacing**2
+    still = torch.full_like(unary[..., 0], len(moves) // 2, dtype=torch.long)
+    chosen = mrf.minimise(unary, pairwise, _entries(controls), still, _SWEEPS)
     return energy.settle(grid, controls + moves[chosen].movedim(-1, 1))
 
 
@@ -66,7 +68,9 @@ def _neighbour_costs(energy: Energy, level: Level, stride: int, controls: Tensor
         if gamma:
             first, second = detail(index), detail(index + 1)
             products = correlation.shifted_products(first, second, _offsets(2 * REACH, stride), pool)
-            costs[index] = products.movedim(0, -1) * (-gamma * T.get("mg", 4.0) * correlation.overall(first, second).sign())
+            # One stain may be dark where the other is bright. Sections that share nothing are hardly linked.
+            trust = (correlation.overall(first, second) / _DOUBTFUL).tanh()
+            costs[index] = products.movedim(0, -1) * (-gamma * _NEIGHBOURS * trust)
 
 
 def _offsets(reach: int, stride: int) -> list[int]:

@@ -1,27 +1,45 @@
-"""Linear filters on the last two axes of a tensor. They are matrix products, which are quick on any device."""
+"""Filters on the last two axes of a tensor. Blurs are matrix products, which are quick on any device."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+#: Sums (channels, y, x) images onto a coarser grid.
+Pool = Callable[[Tensor], Tensor]
 
-def blur(images: Tensor, sigma: float) -> Tensor:
-    """Take Gaussian means of the pixels that there are, so that the edges do not darken."""
-    rows, columns = (_gaussian(length, sigma, images.device) for length in images.shape[-2:])
-    return rows @ images @ columns.T if sigma else images
+
+def blur(images: Tensor, sigma: float, across: float | None = None) -> Tensor:
+    """Take Gaussian means of the pixels that there are, so that edges do not darken. ``across`` is a σ for x alone."""
+    across = sigma if across is None else across
+    if across:
+        images = images @ _gaussian(images.shape[-1], across, images.device).T
+    return _gaussian(images.shape[-2], sigma, images.device) @ images if sigma else images
 
 
 def blur_within(images: Tensor, weights: Tensor, sigma: float) -> Tensor:
     return blur(images * weights, sigma) / blur(weights, sigma).clamp_min(1e-6)
 
 
-def slope(image: Tensor) -> Tensor:
-    """Return the (2, y, x) central differences, which are 0 along the edges."""
-    slopes = image.new_zeros(2, *image.shape)
-    torch.sub(image[2:], image[:-2], out=slopes[0, 1:-1])
-    torch.sub(image[:, 2:], image[:, :-2], out=slopes[1, :, 1:-1])
+def slope(images: Tensor) -> Tensor:
+    """Return the (..., 2, y, x) central differences, which are 0 along the edges."""
+    slopes = images.new_zeros(*images.shape[:-2], 2, *images.shape[-2:])
+    torch.sub(images[..., 2:, :], images[..., :-2, :], out=slopes[..., 0, 1:-1, :])
+    torch.sub(images[..., 2:], images[..., :-2], out=slopes[..., 1, :, 1:-1])
     return slopes.mul_(0.5)
+
+
+def dilate(images: Tensor, reach: int) -> Tensor:
+    """Take the greatest value in each square. The span doubles with each step."""
+    for axis in (-2, -1):
+        done = 0
+        while (step := min(done + 1, reach - done, images.shape[axis] - 1)) > 0:
+            length, wider = images.shape[axis] - step, images.clone()
+            for here, there in ((0, step), (step, 0)):
+                wider.narrow(axis, here, length).clamp_min_(images.narrow(axis, there, length))
+            images, done = wider, done + step
+    return images
 
 
 def outer(slopes: Tensor) -> Tensor:
@@ -32,6 +50,6 @@ def outer(slopes: Tensor) -> Tensor:
 @functools.lru_cache(64)
 def _gaussian(length: int, sigma: float, device: torch.device) -> Tensor:
     places = torch.arange(length, device=device)
-    distances = (places[:, None] - places).abs() / max(sigma, 1e-3)
+    distances = (places[:, None] - places).abs() / sigma
     weights = torch.exp(-0.5 * distances.clamp_max(5).square()) * (distances < 4)  # tiny floats are slow
     return weights / weights.sum(1, keepdim=True)

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from bigcount.registration.estimation import correlation
-from bigcount.registration.estimation.affines import angle_of, scale_of, shift, turn
-from bigcount.registration.estimation.correlation import Texture
-from bigcount.registration.estimation.filters import blur, slope
+from bigcount.registration.estimation.affines import angle_of, shift, turn
+from bigcount.registration.estimation.filters import blur, outer, slope
 from bigcount.registration.estimation.picture import Frame, Picture, View
 from bigcount.registration.spline import Floats
 
@@ -22,7 +21,7 @@ _CANDIDATES = 3
 _POOLED = 32
 _STEPS = 6
 _MOST_STRETCH = 1.6
-_RIGIDITY = 300.0
+_RIGIDITY = 1000.0
 _TIE = 0.03  # a half turn must match better by this share, or else round objects would spin
 
 
@@ -36,7 +35,9 @@ def match(fixed: Picture, moving: Picture, scale: float = 1.0) -> Match:
     """``scale`` is roughly how many pixels of ``moving`` span one of ``fixed``."""
     square = _Square(fixed, moving, scale)
     fits = [square.fit(start.affine, _COARSEST) for start in square.search()]
-    best = max(fits, key=lambda fit: square.score(fit, _COARSEST) * (1 - _TIE * abs(math.sin(angle_of(fit) / 2)) ** 0.5))
+    best = max(
+        fits, key=lambda fit: square.score(fit, _COARSEST) * (1 - _TIE * abs(math.sin(angle_of(fit) / 2)) ** 0.5)
+    )
     best = square.fit(square.fit(best, FINEST // 2), FINEST)
     return Match(best @ np.linalg.inv(square.fixed.affine), square.score(best, FINEST // 2))
 
@@ -72,23 +73,24 @@ class _Square:
         best = [index for index in np.argsort(-peaks, kind="stable") if is_peak[index]][:_CANDIDATES]
         return [
             Match(_placing(self._centre, angles[i], self._scale) @ shift(offsets[i] / _COARSEST), float(peaks[i]))
-            for i in best + [0] * (0 not in best and bool(peaks[0] >= 0.6 * peaks.max()) or not best)
+            for i in best + [0] * ((0 not in best and bool(peaks[0] >= 0.6 * peaks.max())) or not best)
         ]
 
     def fit(self, affine: Floats, size: int) -> Floats:
-        """Improve an affine by Gauss-Newton steps on the local correlation, with a little pull toward rigidity."""
+        """Improve an affine by Gauss-Newton steps on the edges' directions, with a little pull toward rigidity."""
 
         def pool(images: Tensor) -> Tensor:
             return functional.avg_pool2d(images, size // _POOLED, divisor_override=1)
 
-        positions = Frame((1, 1), 1 / size).positions(self._moving.device)
-        target = Texture.of(self.fixed, positions, 1 / size, pool)
+        target, target_slopes = _with_slopes(_directions(self.fixed, size))
         cells = (np.indices((_POOLED, _POOLED)).reshape(2, -1) + 0.5) / _POOLED - 0.5
         terms = np.vstack([cells, np.ones(_POOLED**2)])
         strains = np.array([[1, 0, 0, 0, 0, 0], [0, 0, 0, 0, 1, 0], [0, 0.7, 0, 0.7, 0, 0]])
         for _ in range(_STEPS):
-            texture = Texture.of(View(self._moving, affine), positions, 1 / size, pool)
-            pulls = correlation.pull(texture, target, pool, 1.5 * correlation.WINDOW * _POOLED / size)
+            seen, slopes = _with_slopes(_directions(View(self._moving, affine), size))
+            twist = (seen[:, None] * target_slopes - target[:, None] * slopes).sum(0)
+            both = slopes + target_slopes
+            pulls = pool(torch.cat([twist, (outer(both[0]) + outer(both[1])) / 4]))
             forces, curvatures = np.split(pulls.flatten(1).cpu().numpy(), [2])
             yy, yx, xx = (terms * curvatures[:, None]) @ terms.T
             strain = (turn(-angle_of(affine)) @ affine / self._scale - np.eye(3))[:2].ravel()
@@ -118,6 +120,11 @@ def _directions(view: View, size: int) -> Tensor:
     edges = torch.complex(*slope(blur(grey, 0.8))) * (blur(inside, 1.0) > 0.9)
     strength = edges.abs().square()
     return edges.square() / (strength + 0.5 * strength.sum() / inside.sum().clamp_min(1) + 1e-9)
+
+
+def _with_slopes(directions: Tensor) -> tuple[Tensor, Tensor]:
+    planes = torch.view_as_real(directions).movedim(-1, 0).contiguous()
+    return planes, slope(planes) * len(directions)
 
 
 def _turn_directions(wide: Tensor, angles: Floats) -> Tensor:

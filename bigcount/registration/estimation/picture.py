@@ -13,14 +13,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from bigcount.registration.estimation.affines import scale_of
-from bigcount.registration.estimation.filters import blur, slope
-from bigcount.registration.estimation.tune import T
+from bigcount.registration.estimation.filters import blur, dilate, slope
 from bigcount.registration.spline import Floats
 from bigcount.registration.stack import Section
 
-_NOISE_SIGMA = 0.7  # in a level's pixels, as is the next
-_LOCAL_SIGMA = 5.0
-_FLAT = 0.3  # of an image's typical detail. Less is not amplified.
+_NOISE_SIGMA, _MEAN_SIGMA, _VARIANCE_SIGMA = 0.7, 3.0, 7.0  # in a level's pixels
+_SMALL = 1 / 40  # a radius, in sides of the picture
+_FLAT = 0.15  # of an image's typical detail. Less is not amplified.
 _THUMBNAIL = 96
 
 
@@ -60,33 +59,38 @@ class Picture:
     def grey(self, step: float) -> Tensor:
         """Return the picture with pixels of about ``step``."""
         if (shape := self._shape(step)) not in self._greys:
-            shrunk = functional.interpolate(self._grey[None, None], shape, mode="bilinear", antialias=True)
-            self._greys[shape] = self._grey if shape == self._grey.shape else shrunk[0, 0]
+            self._greys[shape] = _shrink(self._grey[None], shape)[0]
         return self._greys[shape]
 
     def tones(self, step: float) -> Tensor:
-        """As ``grey``, for the first few Chebyshev polynomials of the grey values before they were shrunk."""
+        """As ``grey``, for six functions of the grey values, from which another stain's can be mixed.
+
+        Four are polynomials. The others lack all small bright things and all small dark things, since a lumen may
+        look like the background in one image and not in another.
+        """
         if (shape := self._shape(step)) not in self._tones:
             grey = 2 * self._grey - 1
             tones = [torch.ones_like(grey), grey]
-            for _ in range(T.get("K", 4) - 1):
+            for _ in range(3):
                 tones.append(2 * grey * tones[-1] - tones[-2])
-            self._tones = {shape: functional.interpolate(torch.stack(tones[1:])[None], shape, mode="bilinear", antialias=True)[0]}
+            smooth, reach = blur(grey, 1.0), round(max(grey.shape) * _SMALL)
+            tones += [-sign * dilate(-dilate(sign * smooth, reach), reach) for sign in (1, -1)]
+            self._tones = {shape: _shrink(torch.stack(tones[1:]), shape)}
         return self._tones[shape]
 
     def detail(self, step: float) -> Tensor:
         """As ``grey``, with a local mean of 0 and a local variance of 1. Products of two are local correlations."""
         if (shape := self._shape(step)) not in self._details:
             detail = blur(self.grey(step), _NOISE_SIGMA)
-            detail = detail - blur(detail, _LOCAL_SIGMA)
-            energy = blur(detail.square(), _LOCAL_SIGMA)
+            detail = detail - blur(detail, _MEAN_SIGMA)
+            energy = blur(detail.square(), _VARIANCE_SIGMA)
             self._details[shape] = detail / (energy + _FLAT**2 * energy.mean() + 1e-9).sqrt()
         return self._details[shape]
 
     @property
     def contrast(self) -> float:
         """The strength of the picture's features, in the file's units."""
-        return self._edges.square().mean().sqrt().item() * self._range
+        return float(self._edges.square().mean().sqrt() * self._range)
 
     @functools.cached_property
     def tissue(self) -> tuple[Floats, float]:
@@ -140,3 +144,9 @@ class View:
     def _own(self, step: float) -> float:
         # In quarter octaves, so that a slightly different affine finds its level made already
         return step * float(2 ** (round(4 * math.log2(scale_of(self.affine))) / 4))
+
+
+def _shrink(images: Tensor, shape: tuple[int, int]) -> Tensor:
+    if images.shape[1:] == shape:
+        return images
+    return functional.interpolate(images[None], shape, mode="bilinear", antialias=True)[0]

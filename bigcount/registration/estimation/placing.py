@@ -38,7 +38,7 @@ def place(stack: Stack, links: Links) -> Layout:
     if len(flags) == len(extents):
         raise BigcountError("Every section is blank; check that these are the right files.")
     if len(is_alone) < len(extents):
-        flags = dict.fromkeys(is_alone, "unrelated") | flags
+        flags |= {z: "unrelated" for z in is_alone if z not in flags}
     groups = [group for group in groups if min(group) not in flags]
     if stack.references:
         shape, affines, magnification = _on_references(stack, links, groups, extents)
@@ -86,7 +86,9 @@ def _on_each_other(links: Links, groups: list[Group], extents: dict[int, Floats]
         affines |= {z: pose @ between for z, pose in group.items()}
     reached = np.vstack([apply(np.linalg.inv(affine), corners(extents[z])) for z, affine in affines.items()])
     middle, widest = np.median(reached, axis=0), _WIDEST * max(extents[z].max() for z in affines)
-    low, high = (np.clip(ends, middle - widest / 2, middle + widest / 2).round() for ends in (reached.min(0), reached.max(0)))
+    low, high = (
+        np.clip(ends, middle - widest / 2, middle + widest / 2).round() for ends in (reached.min(0), reached.max(0))
+    )
     height, width = map(int, high - low)
     return (height, width), {z: affine @ shift(low) for z, affine in affines.items()}
 
@@ -108,7 +110,9 @@ def _on_references(
         if witnesses := sorted(group.keys() & links.references.keys()):
             affines |= {z: _consensus(z, group, witnesses, links, extents[z]) for z in group}
         else:
-            affines |= {z: pose @ zoom(pixels) @ shift(-extent / 2) for z, pose in _steadied(group, links, extents).items()}
+            affines |= {
+                z: pose @ zoom(pixels) @ shift(-extent / 2) for z, pose in _steadied(group, links, extents).items()
+            }
     height, width = (round(side * magnification) for side in extent.tolist())
     return (height, width), {z: affine @ zoom(1 / magnification) for z, affine in affines.items()}, magnification
 
@@ -123,4 +127,4 @@ def _consensus(z: int, group: Group, witnesses: list[int], links: Links, extent:
     ends = np.array([apply(np.linalg.inv(affine), (corners(extent) + extent / 2) / 2) for affine in affines])
     agree = np.linalg.norm(ends[:, None] - ends, axis=-1).max(-1) < _AGREEMENT * extent.max() / scale_of(affines[0])
     support = agree @ [links.references[other].score for other in nearest]
-    return affines[agree[support.argmax()].argmax()]
+    return affines[int(agree[support.argmax()].argmax())]

@@ -33,7 +33,9 @@ class Tasks:
         stamps = [hashlib.sha256(repr(_identity([*setting, *call])).encode()).digest() for call in calls]
         slots = [int.from_bytes(stamp[:8]) for stamp in stamps]
         journal = self.journal
-        results = {i: journal.load(slot) for i, slot in enumerate(slots) if journal and journal.stamp(slot) == stamps[i]}
+        results = {
+            i: journal.load(slot) for i, slot in enumerate(slots) if journal and journal.stamp(slot) == stamps[i]
+        }
         pending = [(i, call) for i, call in enumerate(calls) if i not in results]
         done = self.runner.each(functools.partial(_call, function, self.device), pending)
         for (i, _), payload in tqdm(done, title, len(pending), smoothing=0, disable=not (self.progress and pending)):

@@ -54,7 +54,9 @@ def deform_stack(tasks: Tasks, stack: Stack, layout: Layout, settings: Settings)
     if is_serial:
         results: list[Arrays] = []
         for call in calls:
-            results += tasks.map("Deforming", _deform_window, [(*call, results[-1]["controls"][-1] if results else None)])
+            results += tasks.map(
+                "Deforming", _deform_window, [(*call, results[-1]["controls"][-1] if results else None)]
+            )
     else:
         results = tasks.map("Deforming", _deform_window, [(*call, None) for call in calls])
     blended = {name: _blend(spans, [result[name] for result in results]) for name in results[0]}
@@ -94,11 +96,13 @@ def _deform_window(
     finest = _finest(shape, settings)
 
     def view(section: Section, affine: Floats) -> View:
-        return View(Picture(section, min(max(section.shape) / finest / scale_of(affine), 2 * settings.size), device), affine)
+        return View(
+            Picture(section, min(max(section.shape) / finest / scale_of(affine), 2 * settings.size), device), affine
+        )
 
     energy = Energy(
         [view(section, affine) for section, affine, _, _ in members],
-        [reference and view(reference, zoom(1 / (magnification or 1))) for _, _, reference, _ in members],
+        [view(reference, zoom(1 / (magnification or 1))) if reference else None for _, _, reference, _ in members],
         [settings.gamma * follows for *_, follows in members[1:]],
         settings.stiffness,
         finest,
@@ -113,7 +117,9 @@ def _quality(energy: Energy, grid: Grid, controls: torch.Tensor) -> Floats:
     level = grid.at(max(energy.finest, max(grid.extent) / _QUALITY_PIXELS))
     quality = np.full((len(controls), 3), np.nan)
     for column, moved in enumerate((0 * controls, controls) if len(controls) > 1 else ()):
-        details = (torch.mul(*v.detail(level.positions(c), level.step)) for v, c in zip(energy.sections, moved, strict=True))
+        details = (
+            torch.mul(*v.detail(level.positions(c), level.step)) for v, c in zip(energy.sections, moved, strict=True)
+        )
         links = [correlation.overall(*pair).abs().item() for pair in itertools.pairwise(details)]
         quality[:, column] = np.add([links[0], *links], [*links, links[-1]]) / 2
     for row, section, reference, own in zip(quality, energy.sections, energy.references, controls, strict=True):
