@@ -3,7 +3,7 @@
 A layer gives ``(weights * input + offset) × factor``, rounded to a byte. No step before that rounding is inexact:
 
 - Weights lie within ±64, so the 16-bit sums of two products, on CPUs without VNNI, cannot saturate.
-- Offsets are integers, and factors have four significant bits, so float32 holds each result in full.
+- Offsets are integers, and factors have four significant bits, so float32 holds sums up to 2²⁰ in full.
 - A weight times its factor has at most eleven significant bits, which a GPU's TF32 holds too.
 
 So a voxel's logit depends neither on the shape that it is computed in, nor on the kernel. On x86 that is oneDNN's

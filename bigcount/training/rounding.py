@@ -30,6 +30,7 @@ from bigcount.networks.integer import (
 )
 
 _MOST_EXAMPLES = 128
+_WIDEST = 96  # channels; beyond that a fit takes gigabytes
 _HEADROOM = 1.15  # a channel's range, over what the examples reach
 _ROWS = 2**17  # the most places that a layer is fitted on
 _DAMPING = 1e-4  # of the inputs' mean variance
@@ -55,9 +56,12 @@ def round_to_integers(
 ) -> IntegerGenerator | None:
     """Fit on so many images, from batches of each source in turn.
 
-    Return None for a plain generator, and where integers cannot follow closely. Counting then runs the floats.
+    Return None for a plain or a wide generator, and where integers cannot follow closely. Counting then uses floats.
     """
-    if not isinstance(generator, FoldedGenerator):
+    if (
+        not isinstance(generator, FoldedGenerator)
+        or max(generator.up.in_features, generator.head.in_features) > _WIDEST
+    ):
         return None
     images = (image for index in itertools.count() for image in sources[index % len(sources)][index][0])
     return _round_layers(generator, torch.stack(list(itertools.islice(images, min(max(examples, 2), _MOST_EXAMPLES)))))
