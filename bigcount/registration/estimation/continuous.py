@@ -4,7 +4,6 @@ Each term gives its pull, which is a gradient (y, x) and a curvature (yy, yx, xx
 the grid. A step solves the resulting linear system by conjugate gradients.
 """
 
-import functools
 import statistics
 from collections.abc import Callable
 
@@ -13,25 +12,32 @@ from torch import Tensor
 
 from bigcount.registration.estimation import correlation
 from bigcount.registration.estimation.correlation import Texture
-from bigcount.registration.estimation.energy import Energy
+from bigcount.registration.estimation.energy import Energy, Fields
 from bigcount.registration.estimation.filters import blur
 from bigcount.registration.estimation.grid import Grid, Level
+from bigcount.registration.estimation.picture import View
 from bigcount.registration.estimation.restain import Restained
 
 _POINTS_A_CELL = 3
 _ITERATIONS = 40
 # The weights at γ = λ = 1, for lengths in sides of the frame
 _NEIGHBOURS, _STRETCHING, _BENDING, _DAMPING = 0.2, 2000.0, 200.0, 1e5
+_ENOUGH, _COARSE = 0.4, 12.0  # a correlation; and the weight of coarser pixels, of which there are fewer
 _FLOW_SECTIONS = 3.0  # σ along the stack
 
 
-def improve(energy: Energy, grid: Grid, steps: list[float], reference_step: float, controls: Tensor) -> Tensor:
+def improve(energy: Energy, grid: Grid, steps: list[float], reference_step: float, fields: Fields) -> Fields:
     """Take one step. Neighbours are compared at each pixel size in ``steps``."""
+    controls = fields.controls
     points = grid.at(grid.spacing / _POINTS_A_CELL)
     alone = _reference_pulls(energy, grid.at(reference_step), points, controls)
     between = torch.zeros_like(alone[1:])
     for step in steps:
-        _add_neighbour_pulls(energy, grid.at(step), points, controls, between)
+        shared = _add_neighbour_pulls(energy, energy.links, grid.at(step), points, fields, between)
+    # Fine detail places sections best. Where they share little of it, as distant ones do, coarser features decide.
+    lacking = [gamma * _COARSE * max(1 - rho / _ENOUGH, 0) for gamma, rho in zip(energy.links, shared, strict=True)]
+    for factor in (2, 4) if any(lacking) else ():
+        _add_neighbour_pulls(energy, lacking, grid.at(factor * steps[-1]), points, fields, between)
     if any(energy.references) and len(between) > 1:
         between[:, :2] -= _times(between[:, 2:], _steady_flow(between))
 
@@ -54,7 +60,7 @@ def improve(energy: Energy, grid: Grid, steps: list[float], reference_step: floa
     gradient = points.gather(_spread(alone[:, :2].clone(), between[:, :2], -1)) + regulariser(controls)
     diagonal = points.gather(_spread(alone[:, 2::2].clone(), between[:, 2::2], 1), 2)
     move = _conjugate_gradients(curvature, -free * gradient, diagonal + 4 * stretching + 20 * bending + damping)
-    return energy.settle(grid, controls + move)
+    return energy.settle(grid, Fields(controls + move, fields.flow))
 
 
 def _reference_pulls(energy: Energy, level: Level, points: Level, controls: Tensor) -> Tensor:
@@ -72,17 +78,21 @@ def _reference_pulls(energy: Energy, level: Level, points: Level, controls: Tens
     return pulls * ((1 - recurring) / (1 + recurring))
 
 
-def _add_neighbour_pulls(energy: Energy, level: Level, points: Level, controls: Tensor, pulls: Tensor) -> None:
+def _add_neighbour_pulls(
+    energy: Energy, links: list[float], level: Level, points: Level, fields: Fields, pulls: Tensor
+) -> list[float]:
+    """Return, besides, how well each section correlates with the next."""
     pool = level.pooling(points)
     window = round(max(correlation.WINDOW * level.step / points.step, 2), 1)
 
-    @functools.lru_cache(2)
-    def texture(index: int) -> Texture:
-        return Texture.of(energy.sections[index], level.positions(controls[index]), level.step, pool)
+    def texture(section: View, controls: Tensor) -> Texture:
+        return Texture.of(section, level.positions(controls), level.step, pool)
 
-    for index, gamma in enumerate(energy.links):
-        if gamma:
-            pulls[index] += gamma * _NEIGHBOURS * correlation.pull(texture(index), texture(index + 1), pool, window)
+    shared = [0.0] * len(links)
+    for index, first, second in energy.linked(fields, links, texture):
+        pulls[index] += links[index] * _NEIGHBOURS * correlation.pull(first, second, pool, window)
+        shared[index] = correlation.overall(first.values, second.values).abs().item()
+    return shared
 
 
 def _steady_flow(pulls: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bigcount.registration.estimation import continuous, discrete
-from bigcount.registration.estimation.energy import Energy
+from bigcount.registration.estimation.energy import Energy, Fields
 from bigcount.registration.estimation.grid import Grid
 from bigcount.registration.estimation.picture import View
 from bigcount.registration.estimation.restain import find_softness
@@ -51,14 +51,15 @@ def _bent(view: View, grid: Grid, controls: Tensor) -> View:
 def _minimise(energy: Energy, finest: Grid) -> Tensor:
     grid = replace(finest, spacing=finest.spacing * 2**_HALVINGS)
     controls = torch.zeros(len(energy.sections), 2, *grid.shape, device=grid.device)
+    fields = Fields(controls, controls[1:])
     for halving in range(_HALVINGS + 1):
         if halving:
-            grid, controls = grid.halved(), grid.halve(controls)
+            grid, fields = grid.halved(), Fields(*map(grid.halve, fields))
         if halving == _HALVINGS:
-            energy = _softened(energy, grid, controls)
+            energy = _softened(energy, grid, fields.controls)
         level = grid.at(max(grid.spacing / _PIXELS_A_CELL, energy.finest))
         for stride in _STRIDES:
-            controls = discrete.improve(energy, grid, level, stride, controls)
+            fields = discrete.improve(energy, grid, level, stride, fields)
 
     side = max(grid.extent)
     steps = [
@@ -66,10 +67,10 @@ def _minimise(energy: Energy, finest: Grid) -> Tensor:
     ]
     for number in range(_STEPS):
         if number == 2:  # what is left of the distortions no longer passes for blur
-            energy = _softened(energy, grid, controls)
+            energy = _softened(energy, grid, fields.controls)
         reference_step = max(energy.finest, min(energy.softness / 2.5, grid.spacing / 4), side / _REFERENCE_PIXELS)
-        controls = continuous.improve(energy, grid, steps[number < _STEPS // 2 :], reference_step, controls)
-    return controls
+        fields = continuous.improve(energy, grid, steps[number < _STEPS // 2 :], reference_step, fields)
+    return fields.controls
 
 
 def _softened(energy: Energy, grid: Grid, controls: Tensor) -> Energy:

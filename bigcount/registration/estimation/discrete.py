@@ -15,11 +15,14 @@ import functools
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from bigcount.registration.estimation import correlation, mrf
-from bigcount.registration.estimation.energy import Energy
+from bigcount.registration.estimation import correlation, mrf, trend
+from bigcount.registration.estimation.energy import Energy, Fields
+from bigcount.registration.estimation.filters import blur
 from bigcount.registration.estimation.grid import Grid, Level
 from bigcount.registration.estimation.information import Pair
+from bigcount.registration.estimation.picture import View
 
 REACH = 2  #: labels are a square of 5 × 5 displacements
 _SWEEPS = 2
@@ -28,8 +31,9 @@ _DOUBTFUL = 0.1  # a correlation
 _FORBIDDEN = 1e6
 
 
-def improve(energy: Energy, grid: Grid, level: Level, stride: int, controls: Tensor) -> Tensor:
+def improve(energy: Energy, grid: Grid, level: Level, stride: int, fields: Fields) -> Fields:
     """Try displacements that are ``stride`` of the level's pixels apart."""
+    controls, flow = fields
     moves, differences = (_square(reach, controls) * (stride * level.step) for reach in (REACH, 2 * REACH))
     area = (level.step / grid.spacing) ** 2  # costs are for a cell of the grid, whatever its pixels
     unary = _reference_costs(energy, level, stride, controls) * area
@@ -37,8 +41,12 @@ def improve(energy: Energy, grid: Grid, level: Level, stride: int, controls: Ten
     if energy.holds_first:
         unary[0] = _FORBIDDEN * moves.any(1)
     pairwise = controls.new_zeros(3, len(controls), *grid.shape, len(differences))
-    _neighbour_costs(energy, level, stride, controls, pairwise[0])
+    _neighbour_costs(energy, level, stride, fields, pairwise[0])
     pairwise[0] *= area
+    if len(controls) > 2 and any(energy.links):
+        steady = _allow_steady_flow(pairwise[0, :-1])
+        if energy.floats:
+            flow = flow - steady * (stride * level.step)
     for axis in (1, 2):
         strain = (controls - controls.roll(-1, axis + 1)).movedim(1, -1)
         # The squared difference, less the part that no label changes
@@ -46,7 +54,7 @@ def improve(energy: Energy, grid: Grid, level: Level, stride: int, controls: Ten
     pairwise[1:] *= energy.stiffness * _STRETCHING / grid.spacing**2
     still = torch.full_like(unary[..., 0], len(moves) // 2, dtype=torch.long)
     chosen = mrf.minimise(unary, pairwise, _entries(controls), still, _SWEEPS)
-    return energy.settle(grid, controls + moves[chosen].movedim(-1, 1))
+    return energy.settle(grid, Fields(controls + moves[chosen].movedim(-1, 1), flow))
 
 
 def _reference_costs(energy: Energy, level: Level, stride: int, controls: Tensor) -> Tensor:
@@ -58,19 +66,35 @@ def _reference_costs(energy: Energy, level: Level, stride: int, controls: Tensor
     return costs
 
 
-def _neighbour_costs(energy: Energy, level: Level, stride: int, controls: Tensor, costs: Tensor) -> None:
-    @functools.lru_cache(2)
-    def detail(index: int) -> Tensor:
-        return torch.mul(*energy.sections[index].detail(level.positions(controls[index]), level.step))
+def _neighbour_costs(energy: Energy, level: Level, stride: int, fields: Fields, costs: Tensor) -> None:
+    def detail(section: View, controls: Tensor) -> Tensor:
+        return torch.mul(*section.detail(level.positions(controls), level.step))
 
     pool = functools.partial(level.gather, power=2)
-    for index, gamma in enumerate(energy.links):
-        if gamma:
-            first, second = detail(index), detail(index + 1)
-            products = correlation.shifted_products(first, second, _offsets(2 * REACH, stride), pool)
-            # One stain may be dark where the other is bright. Sections that share nothing are hardly linked.
-            trust = (correlation.overall(first, second) / _DOUBTFUL).tanh()
-            costs[index] = products.movedim(0, -1) * (-gamma * _NEIGHBOURS * trust)
+    for index, first, second in energy.linked(fields, energy.links, detail):
+        products = correlation.shifted_products(first, second, _offsets(2 * REACH, stride), pool)
+        # One stain may be dark where the other is bright. Sections that share nothing are hardly linked.
+        trust = (correlation.overall(first, second) / _DOUBTFUL).tanh()
+        costs[index] = products.movedim(0, -1) * (-energy.links[index] * _NEIGHBOURS * trust)
+
+
+def _allow_steady_flow(costs: Tensor) -> Tensor:
+    """Move each table of (links, rows, columns, differences) by the offset that persists from section to section.
+
+    That offset is an oblique structure's. Labels cannot reach far enough to stand it upright, so they would align a
+    few sections, tear one link apart, and begin again. Returns the offsets, in labels.
+    """
+    side, reach = 4 * REACH + 1, 2 * REACH
+    regional = blur(costs.movedim(-1, 1), 1.0)
+    depth = (regional.amax(1, keepdim=True) - regional.amin(1, keepdim=True)).clamp_min(1e-6)
+    differences = _square(reach, costs)
+    offsets = (-20 * regional / depth).softmax(1).movedim(1, -1) @ differences
+    path = functional.pad(offsets.flatten(1).cumsum(0), [0, 0, 1, 0])
+    flow = costs.new_tensor(trend.of(path.cpu().numpy())).diff(dim=0)
+    places = (differences + flow.view(-1, 1, 2)).flip(-1)[:, None] / reach
+    moved = functional.grid_sample(costs.reshape(-1, 1, side, side), places, padding_mode="border", align_corners=True)
+    costs.copy_(moved.view_as(costs))
+    return flow.view_as(offsets).movedim(-1, 1)
 
 
 def _offsets(reach: int, stride: int) -> list[int]:

@@ -5,13 +5,23 @@
     E = Σ reference(i)  +  γ Σ neighbours(i, i + 1)  +  λ Σ regulariser(i)
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from bigcount.registration.estimation import trend
 from bigcount.registration.estimation.grid import Grid
 from bigcount.registration.estimation.picture import View
+
+Seen = TypeVar("Seen")
+
+
+class Fields(NamedTuple):
+    controls: Tensor  #: (sections, 2, rows, columns)
+    flow: Tensor  #: likewise for the links: how far the tissue itself moves from one section to the next
 
 
 @dataclass(frozen=True)
@@ -24,11 +34,31 @@ class Energy:
     softness: float = 0.0  #: how much more blurred the references are than the sections, as a σ
     holds_first: bool = False  #: the first section is in place, and does not move
 
-    def settle(self, grid: Grid, controls: Tensor) -> Tensor:
+    @property
+    def floats(self) -> bool:
+        """Whether nothing holds the sections but each other."""
+        return not (self.holds_first or any(self.references))
+
+    def settle(self, grid: Grid, fields: Fields) -> Fields:
         """Return the nearest allowed deformations."""
-        if not (self.holds_first or any(self.references)):
+        controls, flow = fields
+        if self.floats:
             # Neighbours alone would pull a curved object straight. But what changes steadily through the stack is
             # the object's own shape, since each section is distorted on its own.
             steady = trend.of(controls.flatten(1).cpu().numpy())
             controls = controls - controls.new_tensor(steady).view_as(controls)
-        return grid.unfolded(controls)
+            flow = flow + flow.new_tensor(np.diff(steady, axis=0)).view_as(flow)
+        return Fields(grid.unfolded(controls), flow)
+
+    def linked(
+        self, fields: Fields, links: list[float], see: Callable[[View, Tensor], Seen]
+    ) -> Iterator[tuple[int, Seen, Seen]]:
+        """Yield each link that has weight, with what ``see`` makes of its two sections and their control points."""
+        kept = None
+        for index, (weight, flows) in enumerate(zip(links, fields.flow.flatten(1).any(1).tolist(), strict=True)):
+            first, kept = kept, None
+            if weight:
+                first = see(self.sections[index], fields.controls[index]) if first is None else first
+                second = see(self.sections[index + 1], fields.controls[index + 1] + fields.flow[index])
+                kept = None if flows else second
+                yield index, first, second

@@ -15,9 +15,9 @@ from bigcount.registration.estimation.tasks import Tasks
 from bigcount.registration.spline import Floats
 from bigcount.registration.stack import Section, Stack
 
-#: Unrelated images score about 0.03, or up to 0.13 if their outlines are alike. Neighbours score from 0.14 in
+#: Unrelated images score about 0.05, or up to 0.14 if their outlines are alike. Neighbours score from 0.13 in
 #: different stains to 0.85 in the same. So a match must also reach a share of what is usual in its stack.
-CHANCE, _SHARE = 0.08, 0.28
+CHANCE, _SHARE = 0.1, 0.28
 _REACH = 3  # sections to either side of a poor match, among which better ones are sought
 _SHORT = 8  # in a stack no longer, too few matches say what is usual, so all within reach are tried
 _SCALE_SAMPLES = 3

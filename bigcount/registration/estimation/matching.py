@@ -19,7 +19,7 @@ _COARSEST = 64
 _ANGLES = 72
 _CANDIDATES = 3
 _POOLED = 32
-_STEPS = 6
+_STEPS = 10
 _MOST_STRETCH = 1.6
 _RIGIDITY = 1000.0
 _TIE = 0.03  # a half turn must match better by this share, or else round objects would spin
@@ -90,7 +90,9 @@ class _Square:
             seen, slopes = _with_slopes(_directions(View(self._moving, affine), size))
             twist = (seen[:, None] * target_slopes - target[:, None] * slopes).sum(0)
             both = slopes + target_slopes
-            pulls = pool(torch.cat([twist, (outer(both[0]) + outer(both[1])) / 4]))
+            # Only the share of the slopes that both images have resists a move.
+            alike = 0.4 + 0.6 * correlation.overall(seen, target).clamp_min(0)
+            pulls = pool(torch.cat([twist, (outer(both[0]) + outer(both[1])) * (alike / (1 + alike))]))
             forces, curvatures = np.split(pulls.flatten(1).cpu().numpy(), [2])
             yy, yx, xx = (terms * curvatures[:, None]) @ terms.T
             strain = (turn(-angle_of(affine)) @ affine / self._scale - np.eye(3))[:2].ravel()

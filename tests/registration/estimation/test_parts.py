@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage
+
+from bigcount.registration.estimation import affines, trend
+from bigcount.registration.estimation.filters import dilate
+from bigcount.registration.estimation.grid import Grid
+from bigcount.registration.estimation.information import Pair
+from bigcount.registration.estimation.linking import CHANCE
+from bigcount.registration.estimation.matching import find_scale, match
+from bigcount.registration.estimation.picture import Picture
+from bigcount.registration.stack import open_stack
+from bigcount.registration.transform import Transform
+
+CPU = torch.device("cpu")
+
+
+def random_controls(seed, size):
+    rng = np.random.default_rng(seed)
+    grid = Grid(tuple(rng.integers(20, 90, 2).tolist()), rng.uniform(6, 30), CPU)
+    return grid, torch.tensor(rng.normal(0, size * grid.spacing, (2, *grid.shape)), dtype=torch.float32)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_finer_grid_holds_the_same_deformation(seed):
+    grid, controls = random_controls(seed, 1)
+    finer = grid.halved().at(1).displacement(grid.halve(controls))
+    np.testing.assert_allclose(finer, grid.at(1).displacement(controls), atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_deformation_folds_and_each_can_be_undone(seed):
+    grid, controls = random_controls(seed, 3)
+    controls = grid.unfolded(controls)
+    transform = Transform(np.eye(3)[:2], controls.numpy(), grid.spacing)
+    mapped = transform.grid(*(np.arange(side, dtype=float) for side in grid.extent))
+    np.testing.assert_allclose(mapped + 0.5, grid.at(1).positions(controls), atol=1e-3)
+    (yy, yx), (xy, xx) = map(np.gradient, mapped)
+    assert (yy * xx - yx * xy).min() > 0
+    points = np.random.default_rng(seed).uniform(-20, 110, (200, 2))
+    np.testing.assert_allclose(transform.to_volume(transform.to_section(points)), points, atol=1e-3)
+
+
+def test_unfolding_leaves_gentle_parts_alone():
+    grid = Grid((200, 200), 10, CPU)
+    controls = torch.tensor(np.random.default_rng(0).uniform(-1, 1, (2, *grid.shape)), dtype=torch.float32)
+    controls[0, 3, 3] = 12
+    np.testing.assert_allclose(grid.unfolded(controls)[:, 8:], controls[:, 8:], atol=1e-4)
+
+
+@pytest.mark.parametrize("reach", [0, 1, 4, 7, 40])
+def test_dilation_agrees_with_scipy(reach):
+    image = np.random.default_rng(reach).random((19, 30))
+    assert np.array_equal(dilate(torch.tensor(image), reach), ndimage.maximum_filter(image, 2 * reach + 1))
+
+
+def test_the_pixel_costs_are_least_at_the_true_shift_whatever_the_tones():
+    grey = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(128, 128)), 3)
+    grey = (grey - grey.min()) / np.ptp(grey)
+    images = np.roll(grey, (1, -1), (0, 1)), 2 * np.abs(grey - 0.5)
+    pair = Pair(*(torch.tensor(47 * image).round().int() for image in images), torch.ones(128, 128))
+    aligned = Pair(pair.section.roll((-1, 1), (0, 1)), pair.reference, pair.weights)
+    assert 1 < pair.nmi() < aligned.nmi() < 2
+    costs = pair.shifted_costs([-2, -1, 0, 1, 2], lambda images: images.sum((1, 2)))
+    assert divmod(costs.argmin().item(), 5) == (3, 1)
+
+
+def test_a_trend_is_found_only_where_there_is_one():
+    scatter = np.random.default_rng(0).normal(size=(40, 2))
+    np.testing.assert_allclose(trend.of(scatter), np.tile(scatter.mean(0), (40, 1)))
+    bow = np.outer(np.linspace(-1, 1, 40) ** 2, [20, -5])
+    assert np.abs(trend.of(bow + scatter) - bow).mean() < 0.4
+
+
+def tissue(seed):
+    noise = np.random.default_rng(seed).normal(size=(2, 200, 200))
+    texture = ndimage.gaussian_filter(noise[0], 2.5) * 1.5 + 0.5
+    return texture * (np.hypot(*np.indices((200, 200)) - 100) < 70 + 300 * ndimage.gaussian_filter(noise[1], 12))
+
+
+def pictures(*images):
+    return [Picture(section, 512, CPU) for section in open_stack(list(images)).sections]
+
+
+@pytest.mark.parametrize(("degrees", "scale"), [(0, 1), (47, 1), (-122, 1.06), (180, 0.95), (80, 2.6), (-20, 0.6)])
+def test_a_match_finds_any_rotation_in_an_opposite_stain(degrees, scale):
+    shape = round(230 * scale), round(210 * scale)
+    true = affines.shift(np.multiply(shape, (0.55, 0.46))) @ affines.turn(np.radians(degrees), scale)
+    true = true @ np.diag([1.04, 0.98, 1]) @ affines.shift(-100)
+    back = affines.shift(-0.5) @ np.linalg.inv(true) @ affines.shift(0.5)
+    moved = 1 - ndimage.affine_transform(tissue(0), back, output_shape=shape, order=1).clip(0) ** 0.6
+    found = (match if abs(scale - 1) < 0.1 else find_scale)(*pictures(tissue(0), moved))
+    points = affines.corners((100, 100)) + 50
+    np.testing.assert_allclose(
+        affines.apply(found.affine, points), affines.apply(true, points), atol=0.6 * max(scale, 1)
+    )
+    assert found.score > 5 * CHANCE
