@@ -1,6 +1,7 @@
 """Filters on the last two axes of a tensor. Blurs are matrix products, which are quick on any device."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -8,14 +9,18 @@ from torch import Tensor
 
 #: Sums (channels, y, x) images onto a coarser grid.
 Pool = Callable[[Tensor], Tensor]
+_BAND = 40
 
 
 def blur(images: Tensor, sigma: float, across: float | None = None) -> Tensor:
     """Take Gaussian means of the pixels that there are, so that edges do not darken. ``across`` is a σ for x alone."""
-    across = sigma if across is None else across
-    if across:
-        images = images @ _gaussian(images.shape[-1], across, images.device).T
-    return _gaussian(images.shape[-2], sigma, images.device) @ images if sigma else images
+    if across := sigma if across is None else across:
+        bands = _gaussian(images.shape[-1], across, images.device)
+        images = torch.cat([images[..., reached] @ band.T for reached, band in bands], -1)
+    if sigma:
+        bands = _gaussian(images.shape[-2], sigma, images.device)
+        images = torch.cat([band @ images[..., reached, :] for reached, band in bands], -2)
+    return images
 
 
 def blur_within(images: Tensor, weights: Tensor, sigma: float) -> Tensor:
@@ -48,8 +53,12 @@ def outer(slopes: Tensor) -> Tensor:
 
 
 @functools.lru_cache(64)
-def _gaussian(length: int, sigma: float, device: torch.device) -> Tensor:
-    places = torch.arange(length, device=device)
-    distances = (places[:, None] - places).abs() / sigma
-    weights = torch.exp(-0.5 * distances.clamp_max(5).square()) * (distances < 4)  # tiny floats are slow
-    return weights / weights.sum(1, keepdim=True)
+def _gaussian(length: int, sigma: float, device: torch.device) -> list[tuple[slice, Tensor]]:
+    """Cut the blur's matrix into bands of rows, each with only the columns that it reaches."""
+    places, reach, bands = torch.arange(length, device=device), math.ceil(4 * sigma), []
+    for rows in places.tensor_split(max(length // _BAND, 1)):
+        reached = slice(max(int(rows[0]) - reach, 0), int(rows[-1]) + reach + 1)
+        distances = (rows[:, None] - places[reached]).abs() / sigma
+        weights = torch.exp(-0.5 * distances.clamp_max(5).square()) * (distances < 4)  # tiny floats are slow
+        bands.append((reached, weights / weights.sum(1, keepdim=True)))
+    return bands

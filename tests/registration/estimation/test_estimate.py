@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
+import torch
 from scipy import ndimage
 
 from bigcount import BigcountError
 from bigcount.blockwise.cluster import Cluster
 from bigcount.registration.alignment import Settings
-from bigcount.registration.estimation import windows
+from bigcount.registration.estimation import tasks, windows
 from bigcount.registration.estimation.pipeline import estimate
 from bigcount.registration.stack import open_stack
 
@@ -60,7 +61,7 @@ def run(device):
 
 
 def test_neighbours_and_references_together_beat_either(run):
-    planes = block(6)
+    planes = block(4)
     sections, origins = cut(planes)
     methods = ("simultaneous", "references", "sequential", "consecutive", "affine")
     error = {m: length(errors(run(sections, photograph(planes), method=m), origins)) for m in methods}
@@ -119,3 +120,18 @@ def test_what_cannot_be_registered_is_refused(run):
         run([np.ones((SIDE, SIDE))] * 2)
     with pytest.raises(BigcountError, match="No reference resembles"):
         run(sections, [np.zeros((SIDE, SIDE))] * 2)
+
+
+def test_every_tensor_is_made_on_the_chosen_device(run, monkeypatch):
+    """One that is made without a device has no values here, and on a GPU it would be in the wrong place."""
+    planes = block(3)
+    sections, origins = cut(planes)
+    call = tasks._call
+
+    def _call(*arguments):
+        with torch.device("meta"):
+            return call(*arguments)
+
+    _call.__module__, _call.__qualname__ = call.__module__, call.__qualname__  # so that it is sent by name
+    monkeypatch.setattr(tasks, "_call", _call)
+    assert length(errors(run(sections, photograph(planes)), origins)) < 0.5

@@ -4,7 +4,7 @@ import torch
 from scipy import ndimage
 
 from bigcount.registration.estimation import affines, trend
-from bigcount.registration.estimation.filters import dilate
+from bigcount.registration.estimation.filters import blur, dilate
 from bigcount.registration.estimation.grid import Grid
 from bigcount.registration.estimation.information import Pair
 from bigcount.registration.estimation.linking import CHANCE
@@ -96,3 +96,10 @@ def test_a_match_finds_any_rotation_in_an_opposite_stain(degrees, scale):
         affines.apply(found.affine, points), affines.apply(true, points), atol=0.6 * max(scale, 1)
     )
     assert found.score > 5 * CHANCE
+
+
+@pytest.mark.parametrize("sigma", [0.7, 3, 20])
+def test_a_blur_is_a_gaussian_mean_of_the_pixels_that_there_are(sigma):
+    image = np.random.default_rng(0).random((130, 95), np.float32)
+    sums, weights = (ndimage.gaussian_filter(each, sigma, mode="constant") for each in (image, np.ones_like(image)))
+    np.testing.assert_allclose(blur(torch.tensor(image), sigma), sums / weights, atol=1e-3)
