@@ -8,12 +8,12 @@ from bigcount.converting.scratch import discard
 from bigcount.errors import BigcountError
 from bigcount.io.atomic import require_outside, require_writable
 from bigcount.io.remote import is_url
-from bigcount.io.results import REPORT, SUMMARY, WORK, Output, digest_of
+from bigcount.io.results import REPORT, SUMMARY, WORK, Ledger, Output, digest_of
 from bigcount.registration.saved import TRANSFORMS
 
 VOLUME, TABLE = "volume.ome.zarr", "sections.csv"
 _RESULTS = (VOLUME, TRANSFORMS, TABLE, REPORT, SUMMARY)  # in the order in which they appear
-_TOPIC = "registered"
+_LEDGER = "registered"
 
 
 def as_local(out: str | os.PathLike[str]) -> Path:
@@ -27,14 +27,14 @@ def check_folder(out: Path, sources: tuple[Path, ...]) -> None:
         require_outside(out, source)
         if any(source.resolve().is_relative_to(out.resolve() / name) for name in (*_RESULTS, WORK)):
             raise BigcountError(f"{source} would be replaced by this run; move it, or choose another folder with -o.")
-    require_writable(out / WORK / _TOPIC)
-    _own_results(Output(out))
+    require_writable(out / WORK / _LEDGER)
+    _own_results(out)
 
 
 def publish(output: Output, drafts: Mapping[str, Path]) -> None:
     """Replace an earlier run's results. The summary goes first and comes last, so it only stands by a whole set."""
-    earlier = _own_results(output)
-    output.note(_TOPIC, [*earlier.values(), *map(digest_of, drafts.values())])
+    earlier = _own_results(output.path)
+    Ledger(output.work / _LEDGER).add(*map(digest_of, drafts.values()))
     for name in reversed(earlier):
         path = output.path / name
         discard(path.replace(output.work / f"old-{name}.partial")) if path.is_dir() else path.unlink()
@@ -42,13 +42,12 @@ def publish(output: Output, drafts: Mapping[str, Path]) -> None:
         drafts[name].replace(output.path / name)
 
 
-def _own_results(output: Output) -> dict[str, str]:
-    found = {name: digest_of(output.path / name) for name in _RESULTS if os.path.lexists(output.path / name)}
-    ours = output.recall(_TOPIC) or []
-    for name, digest in found.items():
-        if digest not in ours:
+def _own_results(out: Path) -> list[str]:
+    found = [name for name in _RESULTS if os.path.lexists(out / name)]
+    for name in found:
+        if digest_of(out / name) not in Ledger(out / WORK / _LEDGER):
             raise BigcountError(
-                f"{output.path / name} was edited or was not written by `bigcount register`; "
+                f"{out / name} was edited or was not written by `bigcount register`; "
                 "move it, or choose another folder with -o."
             )
     return found

@@ -13,12 +13,12 @@ import pyarrow
 from bigcount.errors import BigcountError
 from bigcount.io.atomic import replacing, require_new
 from bigcount.io.points import as_points, coordinate_columns, read_point_table
-from bigcount.io.results import WORK, digest_of
+from bigcount.io.results import WORK, Ledger, digest_of
 from bigcount.registration.saved import load
 
 _DECIMALS = 4
 _FURTHEST = 1e9
-_LEDGER = "mapped"  # the digest of each table that was written from this registration, one a line
+_LEDGER = "mapped"
 logger = logging.getLogger("bigcount")
 
 
@@ -48,7 +48,7 @@ def map_points(
         raise BigcountError(f"Points cannot be mapped to {to!r}; choose volume or section.")
     placements = load(registration).alignment.placements
     source = Path(points) if isinstance(points, str | os.PathLike) else None
-    ledger = Path(registration) / WORK / _LEDGER
+    ledger = Ledger(Path(registration) / WORK / _LEDGER)
     if out is not None:
         _require_free(Path(out), source, ledger)
     name = str(source or "The table")
@@ -77,7 +77,7 @@ def map_points(
         if transform := placements[z].transform:
             mapped[rows] = (transform.to_volume if to == "volume" else transform.to_section)(zyx[rows, 1:])
     if lost := int(np.isnan(mapped[:, 0]).sum()):
-        logger.warning("%d of the points lie in planes whose section is missing, so their y and x are empty.", lost)
+        logger.warning("Where a section is missing, y and x are left empty: %d of %d points.", lost, len(zyx))
     if source and (zyx[:, 0] == planes).all():
         table.isetitem(places[0], planes)
     for place, values in zip(places[1:], mapped.round(_DECIMALS).T + 0.0, strict=True):  # the sum turns -0 into 0
@@ -87,15 +87,15 @@ def map_points(
     return table
 
 
-def _require_free(path: Path, source: Path | None, ledger: Path) -> None:
+def _require_free(path: Path, source: Path | None, ledger: Ledger) -> None:
     """Allow a new file, or one that is just as an earlier call wrote it."""
     if source and path.resolve() == source.resolve():
         raise BigcountError(f"{path} is the input, which is never written to; choose another name with -o.")
-    if not (path.is_file() and ledger.is_file() and digest_of(path) in ledger.read_text(errors="replace")):
+    if not (path.is_file() and ledger.may_replace(path)):
         require_new(path)
 
 
-def _write(table: pd.DataFrame, mapped: list[int], path: Path, ledger: Path) -> None:
+def _write(table: pd.DataFrame, mapped: list[int], path: Path, ledger: Ledger) -> None:
     table = table.copy(deep=False)
     for place in mapped:  # Arrow spells numbers several times as fast as pandas
         spelt = pyarrow.array(table.iloc[:, place], from_pandas=True).cast("string").fill_null("")
@@ -103,5 +103,5 @@ def _write(table: pd.DataFrame, mapped: list[int], path: Path, ledger: Path) -> 
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as partial:
         table.to_csv(partial, index=False, errors="surrogateescape", lineterminator="\n")
-    with contextlib.suppress(OSError), ledger.open("a") as file:  # the registration may be read-only
-        file.write(f"{digest_of(path)}\n")
+        with contextlib.suppress(OSError):  # the registration may be read-only
+            ledger.add(digest_of(partial))
