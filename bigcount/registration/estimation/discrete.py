@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bigcount.registration.estimation import correlation, mrf, trend
-from bigcount.registration.estimation.energy import Energy, Fields
+from bigcount.registration.estimation import correlation, mrf
+from bigcount.registration.estimation.energy import Energy, Fields, steady, summed
 from bigcount.registration.estimation.filters import blur
 from bigcount.registration.estimation.grid import Grid, Level
 from bigcount.registration.estimation.information import Pair
@@ -44,9 +44,13 @@ def improve(energy: Energy, grid: Grid, level: Level, stride: int, fields: Field
     _neighbour_costs(energy, level, stride, fields, pairwise[0])
     pairwise[0] *= area
     if len(controls) > 2 and any(energy.links):
-        steady = _allow_steady_flow(pairwise[0, :-1])
-        if energy.floats:
-            flow = flow - steady * (stride * level.step)
+        unit = stride * level.step
+        wanted = flow - unit * _best_offsets(pairwise[0, :-1])
+        # An offset that persists is an oblique structure's. Labels cannot reach far enough to stand that upright,
+        # so they would align a few sections, tear one link apart, and begin again.
+        allowed = steady(summed(wanted) + energy.floats * controls).diff(dim=0)
+        pairwise[0, :-1] = _shifted(pairwise[0, :-1], (flow - allowed) / unit)
+        flow = allowed if energy.floats else flow
     for axis in (1, 2):
         strain = (controls - controls.roll(-1, axis + 1)).movedim(1, -1)
         # The squared difference, less the part that no label changes
@@ -78,23 +82,19 @@ def _neighbour_costs(energy: Energy, level: Level, stride: int, fields: Fields, 
         costs[index] = products.movedim(0, -1) * (-energy.links[index] * _NEIGHBOURS * trust)
 
 
-def _allow_steady_flow(costs: Tensor) -> Tensor:
-    """Move each table of (links, rows, columns, differences) by the offset that persists from section to section.
-
-    That offset is an oblique structure's. Labels cannot reach far enough to stand it upright, so they would align a
-    few sections, tear one link apart, and begin again. Returns the offsets, in labels.
-    """
-    side, reach = 4 * REACH + 1, 2 * REACH
+def _best_offsets(costs: Tensor) -> Tensor:
+    """From (links, rows, columns, differences) tables, return the (links, 2, rows, columns) of about least cost."""
     regional = blur(costs.movedim(-1, 1), 1.0)
     depth = (regional.amax(1, keepdim=True) - regional.amin(1, keepdim=True)).clamp_min(1e-6)
-    differences = _square(reach, costs)
-    offsets = (-20 * regional / depth).softmax(1).movedim(1, -1) @ differences
-    path = functional.pad(offsets.flatten(1).cumsum(0), [0, 0, 1, 0])
-    flow = costs.new_tensor(trend.of(path.cpu().numpy())).diff(dim=0)
-    places = (differences + flow.view(-1, 1, 2)).flip(-1)[:, None] / reach
+    return ((-20 * regional / depth).softmax(1).movedim(1, -1) @ _square(2 * REACH, costs)).movedim(-1, 1)
+
+
+def _shifted(costs: Tensor, offsets: Tensor) -> Tensor:
+    """Return tables in which no difference costs what ``offsets`` did."""
+    side, reach = 4 * REACH + 1, 2 * REACH
+    places = (_square(reach, costs) + offsets.movedim(1, -1).reshape(-1, 1, 2)).flip(-1)[:, None] / reach
     moved = functional.grid_sample(costs.reshape(-1, 1, side, side), places, padding_mode="border", align_corners=True)
-    costs.copy_(moved.view_as(costs))
-    return flow.view_as(offsets).movedim(-1, 1)
+    return moved.view_as(costs)
 
 
 def _offsets(reach: int, stride: int) -> list[int]:

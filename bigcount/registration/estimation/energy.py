@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from bigcount.registration.estimation import trend
@@ -41,14 +41,13 @@ class Energy:
 
     def settle(self, grid: Grid, fields: Fields) -> Fields:
         """Return the nearest allowed deformations."""
-        controls, flow = fields
         if self.floats:
             # Neighbours alone would pull a curved object straight. But what changes steadily through the stack is
             # the object's own shape, since each section is distorted on its own.
-            steady = trend.of(controls.flatten(1).cpu().numpy())
-            controls = controls - controls.new_tensor(steady).view_as(controls)
-            flow = flow + flow.new_tensor(np.diff(steady, axis=0)).view_as(flow)
-        return Fields(grid.unfolded(controls), flow)
+            straightened = fields.controls + summed(fields.flow)
+            shape = steady(straightened)
+            fields = Fields(straightened - shape, shape.diff(dim=0))
+        return Fields(grid.unfolded(fields.controls), fields.flow)
 
     def linked(
         self, fields: Fields, links: list[float], see: Callable[[View, Tensor], Seen]
@@ -62,3 +61,12 @@ class Energy:
                 second = see(self.sections[index + 1], fields.controls[index + 1] + fields.flow[index])
                 kept = None if flows else second
                 yield index, first, second
+
+
+def summed(flow: Tensor) -> Tensor:
+    """Return, for each section, the sum of what the links before it hold."""
+    return torch.cat([flow.new_zeros(1, *flow.shape[1:]), flow.cumsum(0)])
+
+
+def steady(fields: Tensor) -> Tensor:
+    return fields.new_tensor(trend.of(fields.flatten(1).cpu().numpy())).view_as(fields)

@@ -60,11 +60,11 @@ def run(device):
         yield run
 
 
-def test_neighbours_and_references_together_beat_either(run):
-    planes = block(4)
+def test_neighbours_and_references_together_beat_either(run, tmp_path):
+    planes = block(6)
     sections, origins = cut(planes)
     methods = ("simultaneous", "references", "sequential", "consecutive", "affine")
-    error = {m: length(errors(run(sections, photograph(planes), method=m), origins)) for m in methods}
+    error = {m: length(errors(run(sections, photograph(planes), tmp_path, method=m), origins)) for m in methods}
     assert min(error, key=error.get) == "simultaneous"
     assert error["simultaneous"] < 0.3 * error["affine"]
     assert max(error["references"], error["sequential"]) < 0.5 * error["affine"]
