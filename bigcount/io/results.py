@@ -37,6 +37,8 @@ def check_output(out: Path, *sources: Path | None) -> None:
         require_outside(out, source)
         if source and is_result(out, source):
             raise BigcountError(f"{source} would be replaced by this run; move it, or choose another folder with -o.")
+    if (out / WORK / "registered").exists() and (out / SUMMARY).exists():
+        raise BigcountError(f"{out} holds a registration; give counts their own folder, as in -o {out / 'counts'}.")
     require_writable(out / WORK / _LEDGER)
     _own_results(out)
 

@@ -60,6 +60,12 @@ def test_count_reads_the_output_folder(place, client):
     assert found.count == bigcount.count(image, spacing=0.5, **options, client=client, device="cpu").count > 20
 
 
+def test_counts_are_kept_out_of_the_registration_itself(place, client):
+    done = place([tissue()] * 3)
+    with pytest.raises(BigcountError, match="holds a registration"):
+        bigcount.count(done.path, out=done.path, diameter=8, client=client)
+
+
 def test_gaps_are_bridged_from_good_neighbours_and_have_no_labels(place, client, tmp_path):
     def flat(value):
         return np.full((20, 20), value, np.uint8)

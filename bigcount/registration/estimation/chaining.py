@@ -8,6 +8,7 @@ from bigcount.registration.spline import Floats
 
 _MOST_BENDS = 8  # terms of an object's own curve
 _WANDERING = 0.01  # of a section's side
+_CAREFUL = np.radians(3)
 
 
 def steadied(poses: list[Floats], centres: list[Floats], extents: list[Floats]) -> list[Floats]:
@@ -22,7 +23,7 @@ def steadied(poses: list[Floats], centres: list[Floats], extents: list[Floats]) 
     steady = np.tile(np.eye(3), (len(poses), 1, 1))
     steady[:, :2, :2] = trend.of(strains).reshape(-1, 2, 2)
     typical = angles[np.cos(angles[:: len(angles) // 500 + 1, None] - angles).sum(0).argmax()]
-    turns = typical + _path((angles - typical + np.pi)[:, None] % (2 * np.pi) - np.pi, 2 * _WANDERING)[:, 0]
+    turns = typical + _twist((angles - typical + np.pi) % (2 * np.pi) - np.pi)
     moved: list[Floats] = []
     before = np.eye(3)
     for pose, centre, strain, angle in zip(poses, centres, steady, turns, strict=True):
@@ -33,6 +34,12 @@ def steadied(poses: list[Floats], centres: list[Floats], extents: list[Floats]) 
     middles = np.array([apply(np.linalg.inv(pose), extent / 2) for pose, extent in zip(moved, extents, strict=True)])
     path = _path(middles, _WANDERING * float(np.median(extents)))
     return [pose @ shift(middle) for pose, middle in zip(moved, path, strict=True)]
+
+
+def _twist(angles: Floats) -> Floats:
+    """Sections that were mounted at any angle say nothing of a twist."""
+    twist = _path(angles[:, None], 2 * _WANDERING)[:, 0]
+    return twist if np.median(np.abs(angles - twist)) < _CAREFUL else np.full_like(twist, np.median(angles))
 
 
 def _path(values: Floats, tolerance: float) -> Floats:

@@ -20,35 +20,35 @@ _COARSEST, _REFERENCE_PIXELS = 200, 400  # along the frame: the fewest for neigh
 SERIAL = ("consecutive", "sequential")
 
 
-def deform(method: str, energy: Energy, grid: Grid, first: Tensor | None) -> Tensor:
-    """Return each section's control points. The two serial methods go on from those of the ``first``, if given."""
+def deform(method: str, energy: Energy, grid: Grid, first: Tensor | None) -> Fields:
+    """Return each section's deformation. The two serial methods go on from those of the ``first``, if given."""
     controls = torch.zeros(len(energy.sections), 2, *grid.shape, device=grid.device)
     if method == "simultaneous":
-        controls = _minimise(energy, grid)
-    elif method == "references":
-        controls = _minimise(replace(energy, links=[0.0] * len(energy.links)), grid)
-    elif method in SERIAL:
+        return _minimise(energy, grid)
+    if method == "references":
+        return _minimise(replace(energy, links=[0.0] * len(energy.links)), grid)
+    if method in SERIAL:
         references = energy.references if method == "sequential" else [None] * len(controls)
         if first is not None:
             controls[0] = first
         elif references[0]:
             controls[0] = _minimise(
                 replace(energy, sections=energy.sections[:1], references=references[:1], links=[]), grid
-            )
+            ).controls
         for index, gamma in enumerate(energy.links):
             views = [_bent(energy.sections[index], grid, controls[index]), energy.sections[index + 1]]
             pair = replace(
                 energy, sections=views, references=[None, references[index + 1]], links=[gamma], holds_first=True
             )
-            controls[index + 1] = _minimise(pair, grid)[1]
-    return controls
+            controls[index + 1] = _minimise(pair, grid).controls[1]
+    return Fields(controls, torch.zeros_like(controls[1:]))
 
 
 def _bent(view: View, grid: Grid, controls: Tensor) -> View:
     return replace(view, bend=lambda step: grid.at(step).displacement(controls))
 
 
-def _minimise(energy: Energy, finest: Grid) -> Tensor:
+def _minimise(energy: Energy, finest: Grid) -> Fields:
     grid = replace(finest, spacing=finest.spacing * 2**_HALVINGS)
     controls = torch.zeros(len(energy.sections), 2, *grid.shape, device=grid.device)
     fields = Fields(controls, controls[1:])
@@ -70,7 +70,7 @@ def _minimise(energy: Energy, finest: Grid) -> Tensor:
             energy = _softened(energy, grid, fields.controls)
         reference_step = max(energy.finest, min(energy.softness / 2.5, grid.spacing / 4), side / _REFERENCE_PIXELS)
         fields = continuous.improve(energy, grid, steps[number < _STEPS // 2 :], reference_step, fields)
-    return fields.controls
+    return fields
 
 
 def _softened(energy: Energy, grid: Grid, controls: Tensor) -> Energy:

@@ -22,7 +22,6 @@ from bigcount.registration.estimation.energy import Energy, Fields, steady, summ
 from bigcount.registration.estimation.filters import blur
 from bigcount.registration.estimation.grid import Grid, Level
 from bigcount.registration.estimation.information import Pair
-from bigcount.registration.estimation.picture import View
 
 REACH = 2  #: labels are a square of 5 × 5 displacements
 _SWEEPS = 2
@@ -71,11 +70,8 @@ def _reference_costs(energy: Energy, level: Level, stride: int, controls: Tensor
 
 
 def _neighbour_costs(energy: Energy, level: Level, stride: int, fields: Fields, costs: Tensor) -> None:
-    def detail(section: View, controls: Tensor) -> Tensor:
-        return torch.mul(*section.detail(level.positions(controls), level.step))
-
     pool = functools.partial(level.gather, power=2)
-    for index, first, second in energy.linked(fields, energy.links, detail):
+    for index, first, second in energy.linked(fields, energy.links, level.detail):
         products = correlation.shifted_products(first, second, _offsets(2 * REACH, stride), pool)
         # One stain may be dark where the other is bright. Sections that share nothing are hardly linked.
         trust = (correlation.overall(first, second) / _DOUBTFUL).tanh()

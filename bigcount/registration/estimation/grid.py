@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bigcount.registration.estimation.picture import Frame
+from bigcount.registration.estimation.picture import Frame, View
 from bigcount.registration.spline import Floats, basis, control_count
 from bigcount.registration.transform import STEEPEST
 
@@ -76,6 +76,10 @@ class Level:
 
     def positions(self, controls: Tensor) -> Tensor:
         return self.displacement(controls).add_(self.pixels)
+
+    def detail(self, section: View, controls: Tensor) -> Tensor:
+        """Return a deformed section's detail, which is 0 beyond its edges."""
+        return torch.mul(*section.detail(self.positions(controls), self.step))
 
     def gather(self, images: Tensor, power: int = 1) -> Tensor:
         """Sum images over each control point, weighted by a power of η."""

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from bigcount.blockwise.resume import Arrays
+from bigcount.errors import BigcountError
 from bigcount.registration.estimation import matching
 from bigcount.registration.estimation.affines import scale_of
 from bigcount.registration.estimation.matching import Match
@@ -17,9 +18,10 @@ from bigcount.registration.stack import Section, Stack
 
 #: Unrelated images score about 0.05, or up to 0.14 if their outlines are alike. Neighbours score from 0.13 in
 #: different stains to 0.85 in the same. So a match must also reach a share of what is usual in its stack.
-CHANCE, _SHARE = 0.1, 0.28
+CHANCE, _SHARE = 0.1, 0.35
 _REACH = 3  # sections to either side of a poor match, among which better ones are sought
 _SHORT = 8  # in a stack no longer, too few matches say what is usual, so all within reach are tried
+_FAINT = 0.15  # of the usual contrast
 _SCALE_SAMPLES = 3
 _READ_AT = 2 * matching.FINEST
 
@@ -31,8 +33,7 @@ class Links:
     neighbours: dict[tuple[int, int], Match]  #: from the first plane's section to the later one's
     references: dict[int, Match]  #: from the reference to the section; only those to be believed
     least: float  #: the score from which a match between sections is believed
-    centres: dict[int, Floats]  #: of the tissue
-    contrasts: dict[int, float]
+    centres: dict[int, Floats]  #: of the tissue, in each section that is not blank
 
 
 def link(tasks: Tasks, stack: Stack) -> Links:
@@ -46,19 +47,32 @@ def link(tasks: Tasks, stack: Stack) -> Links:
     pairs = list(itertools.pairwise(planes)) or [(planes[0], planes[0])]
     found = dict(zip(pairs, match_all(pairs), strict=True))
     looks = {z: look for pair, arrays in found.items() for z, look in zip(pair, arrays["looks"], strict=True)}
-    neighbours = {pair: _as_match(arrays) for pair, arrays in found.items() if pair[0] != pair[1]}
+    blank = _blank({z: float(look[2]) for z, look in looks.items()}, {pair: _as_match(a) for pair, a in found.items()})
+    planes = [z for z in planes if z not in blank]
+    if not planes:
+        raise BigcountError("Every section is blank; check that these are the right files.")
+    across = [pair for pair in itertools.pairwise(planes) if pair not in found]
+    found |= zip(across, match_all(across), strict=True)
+    neighbours = {pair: _as_match(found[pair]) for pair in itertools.pairwise(planes)}
     least = _least(neighbours)
     poor = [i for i, match in enumerate(neighbours.values()) if match.score < least or len(planes) <= _SHORT]
     spans = {(a, b) for i in poor for a in range(i + 1 - _REACH, i + 1) for b in range(i + 1, a + _REACH + 1)}
     bridges = [(planes[a], planes[b]) for a, b in sorted(spans) if a >= 0 and a + 1 < b < len(planes)]
     neighbours |= zip(bridges, map(_as_match, match_all(bridges)), strict=True)
-    return Links(
-        neighbours,
-        _match_references(tasks, stack, [z for z in planes if looks[z][2] > 0]),
-        _least(neighbours),
-        {z: look[:2] for z, look in looks.items()},
-        {z: float(look[2]) for z, look in looks.items()},
-    )
+    centres = {z: looks[z][:2] for z in planes}
+    return Links(neighbours, _match_references(tasks, stack, planes), _least(neighbours), centres)
+
+
+def _blank(contrasts: dict[int, float], matches: dict[tuple[int, int], Match]) -> set[int]:
+    """Return the sections that show far less than most do, unless good matches join them to one that shows more."""
+    usual = float(np.quantile(list(contrasts.values()), 0.75))
+    faint = {z for z, contrast in contrasts.items() if contrast <= _FAINT * usual}
+    scores = [match.score for pair, match in matches.items() if faint.isdisjoint(pair)]
+    good = [pair for pair, match in matches.items() if match.score > max(CHANCE, np.median(scores or [0]) / 2)]
+    for pair in (*good, *reversed(good)):
+        if not faint.issuperset(pair):
+            faint -= set(pair)
+    return faint
 
 
 def _least(matches: dict[tuple[int, int], Match]) -> float:

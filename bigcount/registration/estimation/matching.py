@@ -22,7 +22,7 @@ _POOLED = 32
 _STEPS = 10
 _MOST_STRETCH = 1.6
 _RIGIDITY = 1000.0
-_TIE = 0.03  # a half turn must match better by this share, or else round objects would spin
+_TIE = 0.03  # a half turn must match better by this share
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,7 @@ def match(fixed: Picture, moving: Picture, scale: float = 1.0) -> Match:
     """``scale`` is roughly how many pixels of ``moving`` span one of ``fixed``."""
     square = _Square(fixed, moving, scale)
     fits = [square.fit(start.affine, _COARSEST) for start in square.search()]
-    best = max(
-        fits, key=lambda fit: square.score(fit, _COARSEST) * (1 - _TIE * abs(math.sin(angle_of(fit) / 2)) ** 0.5)
-    )
+    best = max(fits, key=lambda fit: square.score(fit, _COARSEST) * square.plausibility(fit))
     best = square.fit(square.fit(best, FINEST // 2), FINEST)
     return Match(best @ np.linalg.inv(square.fixed.affine), square.score(best, FINEST // 2))
 
@@ -100,7 +98,7 @@ class _Square:
             curvature = np.block([[yy, yx], [yx, xx]]) + stiff + _RIGIDITY * np.eye(6)
             step = np.linalg.solve(curvature, -(forces @ terms.T).ravel() - stiff @ strain)
             moved = affine @ shift(0.5) @ (np.eye(3) + np.append(step, [0, 0, 0]).reshape(3, 3)) @ shift(-0.5)
-            if np.abs(np.log(np.linalg.svd(moved[:2, :2])[1] / self._scale)).max() > math.log(_MOST_STRETCH):
+            if self._stretch(moved) > _MOST_STRETCH:
                 break
             affine = moved
             if np.abs(step).max() * size < 0.05:
@@ -110,6 +108,13 @@ class _Square:
     def score(self, affine: Floats, size: int) -> float:
         one, other = _directions(self.fixed, size), _directions(View(self._moving, affine), size)
         return correlation.overall(torch.view_as_real(one), torch.view_as_real(other)).item()
+
+    def plausibility(self, affine: Floats) -> float:
+        """Break ties: or else a round object would spin, and an oval one would be stretched and not turned."""
+        return (1 - _TIE * math.sqrt(abs(math.sin(angle_of(affine) / 2)))) / math.sqrt(self._stretch(affine))
+
+    def _stretch(self, affine: Floats) -> float:
+        return math.exp(np.abs(np.log(np.linalg.svd(affine[:2, :2])[1] / self._scale)).max())
 
 
 def _placing(centre: Floats, angle: float, side: float) -> Floats:

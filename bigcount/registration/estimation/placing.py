@@ -12,7 +12,7 @@ from bigcount.registration.estimation.linking import CHANCE, Links
 from bigcount.registration.spline import Floats
 from bigcount.registration.stack import Stack
 
-_BLANK = 0.15  # of the usual contrast
+_STRAYS = 2  # so few sections that match only each other are no part of the stack
 _WITNESSES = 5  # references near a section that have a say in where it lies
 _AGREEMENT = 0.15  # of a section's side
 _WIDEST = 3  # times the largest section that belongs to the stack
@@ -32,13 +32,11 @@ class Layout:
 def place(stack: Stack, links: Links) -> Layout:
     extents = {z: np.array(section.shape, float) for z, section in enumerate(stack.sections) if section}
     groups = _groups(links)
-    is_alone = {z for group in groups for z in group if len(group) == 1 and z not in links.references}
-    usual = float(np.median([links.contrasts[z] for z in set(extents) - is_alone] or [max(links.contrasts.values())]))
-    flags: dict[int, Flag] = {z: "blank" for z in is_alone if links.contrasts[z] <= _BLANK * usual}
-    if len(flags) == len(extents):
-        raise BigcountError("Every section is blank; check that these are the right files.")
-    if len(is_alone) < len(extents):
-        flags |= {z: "unrelated" for z in is_alone if z not in flags}
+    flags: dict[int, Flag] = {z: "blank" for z in extents if z not in links.centres}
+    largest = max(len(group) + _STRAYS * bool(group.keys() & links.references.keys()) for group in groups)
+    for group in groups:
+        if len(group) <= min(_STRAYS, largest / 2) and group.keys().isdisjoint(links.references):
+            flags |= dict.fromkeys(group, "unrelated")
     groups = [group for group in groups if min(group) not in flags]
     if stack.references:
         shape, affines, magnification = _on_references(stack, links, groups, extents)

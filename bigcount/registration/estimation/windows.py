@@ -20,7 +20,7 @@ from bigcount.registration.alignment import Settings
 from bigcount.registration.estimation import correlation
 from bigcount.registration.estimation.affines import scale_of, zoom
 from bigcount.registration.estimation.deforming import SERIAL, deform
-from bigcount.registration.estimation.energy import Energy
+from bigcount.registration.estimation.energy import Energy, Fields
 from bigcount.registration.estimation.grid import Grid
 from bigcount.registration.estimation.information import Pair
 from bigcount.registration.estimation.picture import Picture, View
@@ -108,19 +108,18 @@ def _deform_window(
         finest,
     )
     grid = Grid(shape, grid_spacing(shape, settings), device)
-    controls = deform(settings.method, energy, grid, None if first is None else torch.tensor(first, device=device))
-    return {"controls": controls.cpu().numpy(), "quality": _quality(energy, grid, controls)}
+    fields = deform(settings.method, energy, grid, None if first is None else torch.tensor(first, device=device))
+    return {"controls": fields.controls.cpu().numpy(), "quality": _quality(energy, grid, fields)}
 
 
-def _quality(energy: Energy, grid: Grid, controls: torch.Tensor) -> Floats:
+def _quality(energy: Energy, grid: Grid, fields: Fields) -> Floats:
     """Return each section's correlation with its neighbours, before and after, and its NMI with its reference."""
-    level = grid.at(max(energy.finest, max(grid.extent) / _QUALITY_PIXELS))
+    level, controls = grid.at(max(energy.finest, max(grid.extent) / _QUALITY_PIXELS)), fields.controls
     quality = np.full((len(controls), 3), np.nan)
-    for column, moved in enumerate((0 * controls, controls) if len(controls) > 1 else ()):
-        details = (
-            torch.mul(*v.detail(level.positions(c), level.step)) for v, c in zip(energy.sections, moved, strict=True)
-        )
-        links = [correlation.overall(*pair).abs().item() for pair in itertools.pairwise(details)]
+    # Both figures allow for the tissue's own movement, or a curved object would seem poorly aligned.
+    for column, moved in enumerate((Fields(0 * controls, fields.flow), fields) if energy.links else ()):
+        pairs = energy.linked(moved, [1.0] * len(energy.links), level.detail)
+        links = [correlation.overall(first, second).abs().item() for _, first, second in pairs]
         quality[:, column] = np.add([links[0], *links], [*links, links[-1]]) / 2
     for row, section, reference, own in zip(quality, energy.sections, energy.references, controls, strict=True):
         if reference:

@@ -135,3 +135,15 @@ def test_every_tensor_is_made_on_the_chosen_device(run, monkeypatch):
     _call.__module__, _call.__qualname__ = call.__module__, call.__qualname__  # so that it is sent by name
     monkeypatch.setattr(tasks, "_call", _call)
     assert length(errors(run(sections, photograph(planes)), origins)) < 0.5
+
+
+def test_empty_slides_and_stray_images_are_flagged_and_passed_over(run):
+    sections, _ = cut(block(4))
+    noise = np.random.default_rng(0).normal(0, 0.003, (3, SIDE, SIDE))
+    slides = 0.8 - 0.15 * np.square(PIXELS / SIDE - 0.5).sum(0) + noise  # darker toward the corners
+    strays = ndimage.zoom(block(2, seed=7), (1, 3, 3))
+    sections[3] = sections[3] / 20  # pale, but it matches
+    alignment = run([*strays, *sections[:2], *slides, *sections[2:]], method="affine")
+    flags = [placement.flag for placement in alignment.placements]
+    assert flags == ["unrelated"] * 2 + [None] * 2 + ["blank"] * 3 + [None] * 2
+    assert max(alignment.shape) < 1.3 * SIDE

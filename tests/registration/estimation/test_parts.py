@@ -4,6 +4,7 @@ import torch
 from scipy import ndimage
 
 from bigcount.registration.estimation import affines, trend
+from bigcount.registration.estimation.chaining import steadied
 from bigcount.registration.estimation.filters import blur, dilate
 from bigcount.registration.estimation.grid import Grid
 from bigcount.registration.estimation.information import Pair
@@ -103,3 +104,21 @@ def test_a_blur_is_a_gaussian_mean_of_the_pixels_that_there_are(sigma):
     image = np.random.default_rng(0).random((130, 95), np.float32)
     sums, weights = (ndimage.gaussian_filter(each, sigma, mode="constant") for each in (image, np.ones_like(image)))
     np.testing.assert_allclose(blur(torch.tensor(image), sigma), sums / weights, atol=1e-3)
+
+
+@pytest.mark.parametrize("count", [5, 8, 12, 40])
+@pytest.mark.parametrize(("degrees", "pixels"), [(180, 0), (20, 30)])
+def test_careless_mounting_is_never_taken_for_a_twist_or_a_curve(count, degrees, pixels):
+    rng, extents = np.random.default_rng(count), [np.array([200.0, 200.0])] * count
+    for _ in range(40):
+        places = 100 + rng.uniform(-pixels, pixels, (count, 2))
+        angles = np.radians(rng.uniform(-degrees, degrees, count))
+        poses = [affines.shift(place) @ affines.turn(angle) for place, angle in zip(places, angles, strict=True)]
+        changes = np.linalg.inv(poses) @ steadied(poses, list(places), extents)
+        assert np.ptp(changes, axis=0).max() < 1e-6
+
+
+def test_a_short_stack_that_is_aligned_keeps_its_curve():
+    bow = np.outer(np.linspace(-1, 1, 6) ** 2, [20, 5]) + np.random.default_rng(0).normal(100, 0.1, (6, 2))
+    poses = steadied(list(map(affines.shift, bow)), list(bow), [np.array([200.0, 200.0])] * 6)
+    assert np.ptp(poses, axis=0).max() < 0.5
