@@ -33,7 +33,7 @@ def plan_gan(shape: Shape, diameter_voxels: Lengths, measures: Measures, model: 
     relief = Relief.fit(grid, scale.model_shape, model.settings.diameter, measures.intensity, measures.noise)
     finder = _Gan(model, scale, measures.intensity, relief, tile, measures.threshold)
     # Larger blocks waste less on halos and on chunks that they share, and in bytes they take little memory.
-    return Plan(scale, tile, finder, growth, block_voxels=USUAL_BLOCK_VOXELS * (2 if model.integer else 1))
+    return Plan(scale, tile, finder, growth, block_voxels=USUAL_BLOCK_VOXELS * (3 if model.integer else 2) // 2)
 
 
 @dataclass(frozen=True)

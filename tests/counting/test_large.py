@@ -62,7 +62,7 @@ def test_a_store_without_chunks_counts_0_however_large(watched, tmp_path):
     client, tally = watched
     zarr.create_array(tmp_path, shape=(8192,) * 3, chunks=(64, 64, 64), dtype="uint16")
     summary = bigcount.count(tmp_path, diameter=9, client=client, device="cpu").summary
-    assert (summary["count"], summary["blocks"], tally.total) == (0, 16_384, 1)
+    assert (summary["count"], summary["blocks"], tally.total) == (0, 32_768, 1)
 
 
 def test_tasks_follow_blocks_and_not_nuclei(watched):
@@ -152,19 +152,19 @@ def test_default_blocks_shrink_to_fit_and_a_plan_that_cannot_is_refused_with_bot
     zarr.create_array(tmp_path, shape=(2048,) * 3, chunks=(64, 64, 64), dtype="uint16")
     with (
         LocalCluster(
-            n_workers=1, threads_per_worker=1, memory_limit="950MiB", dashboard_address="127.0.0.1:0"
+            n_workers=1, threads_per_worker=1, memory_limit="930MiB", dashboard_address="127.0.0.1:0"
         ) as small,
         Client(small) as client,
     ):
         plan = bigcount.forecast(tmp_path, diameter=9, client=client, device="cpu")
-        assert plan["worker_bytes"] <= plan["worker_bytes_available"] == 950 * 2**20
-        assert plan["blocks"] > 8 * 8 * 4  # which is how many there are with more memory
+        assert plan["worker_bytes"] <= plan["worker_bytes_available"] == 930 * 2**20
+        assert plan["blocks"] > 8**3
         assert bigcount.forecast(tmp_path, method="objects", client=client, device="cpu")["block"] == [64, 128, 128]
         monkeypatch.delattr(StoredVoxels, "__getitem__")
         with pytest.raises(bigcount.BigcountError, match="more memory"):  # for the survey's windows
             bigcount.count(tmp_path, diameter=140, client=client, device="cpu")
         for call in (bigcount.forecast, bigcount.count):
-            with pytest.raises(bigcount.BigcountError, match=r"needs \d\.\d+ GiB .* has 0.93 GiB; .*smaller --block"):
+            with pytest.raises(bigcount.BigcountError, match=r"needs \d\.\d+ GiB .* has 0.91 GiB; .*smaller --block"):
                 call(tmp_path, method="objects", threshold=1, block=256, client=client, device="cpu")
 
 
