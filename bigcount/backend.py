@@ -63,6 +63,11 @@ def get_backend(device: Device) -> Backend:
     )
 
 
+def is_usable(voxels: Array) -> Array:
+    """Mark the floats that are data: not NaN, not infinite, and small enough to add up in float32."""
+    return abs(voxels) < np.float64(1e37)
+
+
 def choose_device(asked: str) -> Device:
     """Settle ``auto``, and refuse ``cuda`` where it cannot run."""
     if asked not in ("auto", "cpu", "cuda"):

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bigcount.backend import Backend
+from bigcount.backend import Backend, is_usable
 from bigcount.blockwise.run import Reader, Runner
 from bigcount.counting.calibrate import sample_intensity
 from bigcount.counting.components import BlockCores, Cores, drop_specks, find_cores
 from bigcount.counting.levels import measure_levels
 from bigcount.counting.otsu import default_threshold
 from bigcount.counting.plan import Growth, Measures, Plan
-from bigcount.counting.scale import Scale, is_usable
+from bigcount.counting.scale import Scale
 from bigcount.counting.survey import USUAL_DIAMETER, sample_windows
 from bigcount.geometry import Box, Lengths, Shape
 from bigcount.io.volume import Volume

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bigcount.counting.scale import is_usable
+from bigcount.backend import is_usable
 from bigcount.counting.table import LONGEST_SIDE
 from bigcount.errors import BigcountError
 from bigcount.geometry import Lengths, PerAxis, Shape, as_lengths, as_shape, per_axis, show

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
+from bigcount.backend import is_usable
 from bigcount.counting.blobs import NO_BLOBS, Blobs, find_blobs, weighted_quantile
 from bigcount.counting.intensity import Intensity
-from bigcount.counting.scale import is_usable
 from bigcount.geometry import Lengths, Shape
 
 _BINS_ACROSS = 4.5  # a window is binned until a nucleus is about this wide

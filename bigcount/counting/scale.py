@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bigcount.backend import Array, Backend, get_backend
+from bigcount.backend import Array, Backend, get_backend, is_usable
 from bigcount.blockwise.run import Reader
 from bigcount.geometry import Box, Lengths, Shape, as_lengths, as_shape
 
@@ -70,11 +70,6 @@ def resample(backend: Backend, voxels: Array, scale: Scale) -> Array:
 def regrid(voxels: NDArray[np.float32], shape: Shape) -> NDArray[np.float32]:
     """Resample a whole array on the CPU."""
     return np.asarray(resample(get_backend("cpu"), voxels, Scale(as_shape(voxels.shape), shape)))
-
-
-def is_usable(voxels: Array) -> Array:
-    """Mark the floats that are data: not NaN, not infinite, and small enough to add up in float32."""
-    return abs(voxels) < np.float64(1e37)
 
 
 def read_resampled(backend: Backend, read: Reader, scale: Scale, box: Box) -> Array:

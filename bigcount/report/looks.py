@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bigcount.backend import is_usable
 from bigcount.blockwise.run import Reader, Runner
 from bigcount.geometry import Box, Lengths
 from bigcount.io.volume import Volume
@@ -81,7 +82,7 @@ def _take(looks: Sequence[Look], read: Reader) -> list[Any]:
 def _floats(voxels: NDArray[Any]) -> NDArray[np.float32]:
     """What is infinite, or too large to compute with, becomes NaN."""
     if voxels.dtype.kind == "f":
-        voxels = np.where(abs(voxels) < np.float64(1e37), voxels, np.nan)
+        voxels = np.where(is_usable(voxels), voxels, np.nan)
     return voxels.astype(np.float32)
 
 

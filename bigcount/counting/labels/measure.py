@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bigcount.backend import is_usable
 from bigcount.blockwise.resume import Arrays
-from bigcount.counting.scale import is_usable
 from bigcount.geometry import Box, Lengths, Shape
 from bigcount.io.tables import Columns
 
