@@ -58,14 +58,16 @@ class _Square:
 
     def search(self) -> list[Match]:
         """Try every rotation and shift. Return the best few, the best first, and last the best that does not turn."""
-        size, angles = 2 * _COARSEST, np.arange(_ANGLES) * 2 * np.pi / _ANGLES
-        target = _directions(self.fixed, _COARSEST)
+        # The tissues' centres meet already, so the correlation may wrap around for shifts of over half the frame.
+        size, angles = 3 * _COARSEST // 2, np.arange(_ANGLES) * 2 * np.pi / _ANGLES
+        target = _spectra(_directions(self.fixed, _COARSEST), size).conj().resolve_conj()
         # The moving image is wider, so that its corners are there to turn into the frame.
-        wide = View(self._moving, _placing(self._centre, 0, 1.5 * self._scale))
-        turned = _turn_directions(_directions(wide, 3 * _COARSEST // 2), angles)
-        turned /= (turned.abs().square().sum((1, 2), keepdim=True).sqrt() * target.norm()).clamp_min(1e-6)
-        spectra = torch.fft.fft2(turned, (size, size)).mul_(torch.fft.fft2(target, (size, size)).conj())
-        peaks, places = (found.cpu().numpy() for found in torch.fft.ifft2(spectra).real.flatten(1).max(1))
+        wide = _directions(View(self._moving, _placing(self._centre, 0, 1.5 * self._scale)), size)
+        found = [
+            torch.fft.ifft2(_spectra(_turn_directions(wide, some), size).mul_(target)).real.flatten(1).max(1)
+            for some in np.split(angles, _ANGLES // 8)  # which stay in the cache
+        ]
+        peaks, places = (torch.cat(parts).cpu().numpy() for parts in zip(*found, strict=True))
         offsets = (np.stack(np.divmod(places, size), axis=1) + size // 2) % size - size // 2
         is_peak = (peaks >= np.roll(peaks, 1)) & (peaks >= np.roll(peaks, -1)) & (peaks >= 0.6 * peaks.max())
         best = [index for index in np.argsort(-peaks, kind="stable") if is_peak[index]][:_CANDIDATES]
@@ -107,7 +109,7 @@ class _Square:
 
     def score(self, affine: Floats, size: int) -> float:
         one, other = _directions(self.fixed, size), _directions(View(self._moving, affine), size)
-        return correlation.overall(torch.view_as_real(one), torch.view_as_real(other)).item()
+        return correlation.overall(one, other).item()
 
     def plausibility(self, affine: Floats) -> float:
         """Break ties: or else a round object would spin, and an oval one would be stretched and not turned."""
@@ -122,22 +124,29 @@ def _placing(centre: Floats, angle: float, side: float) -> Floats:
 
 
 def _directions(view: View, size: int) -> Tensor:
-    """Return the edges as complex numbers of twice their angle, so that it is all one which side is darker."""
+    """Return the edges as (2, y, x) vectors of twice their angle, so that it is all one which side is darker."""
     grey, inside = view.grey(Frame((1, 1), 1 / size).positions(view.picture.device), 1 / size)
-    edges = torch.complex(*slope(blur(grey, 0.8))) * (blur(inside, 1.0) > 0.9)
-    strength = edges.abs().square()
-    return edges.square() / (strength + 0.5 * strength.sum() / inside.sum().clamp_min(1) + 1e-9)
+    yy, yx, xx = outer(slope(blur(grey, 0.8))).mul_(blur(inside, 1.0) > 0.9)
+    strength = yy + xx
+    return torch.stack([yy - xx, 2 * yx]) / (strength + (0.5 * strength.sum() / inside.sum().clamp_min(1) + 1e-9))
 
 
 def _with_slopes(directions: Tensor) -> tuple[Tensor, Tensor]:
-    planes = torch.view_as_real(directions).movedim(-1, 0).contiguous()
-    return planes, slope(planes) * len(directions)
+    return directions, slope(directions).mul_(directions.shape[-1])
 
 
 def _turn_directions(wide: Tensor, angles: Floats) -> Tensor:
     """Return the middle of ``wide`` at each angle."""
-    matrices = np.array([turn(-angle, _COARSEST / len(wide))[:2] for angle in angles])  # in torch's order, x and y
-    planes = torch.view_as_real(wide).movedim(-1, 0)
-    grid = functional.affine_grid(planes.new_tensor(matrices), [len(angles), 2, _COARSEST, _COARSEST], False)
-    turned = functional.grid_sample(planes.expand(len(angles), -1, -1, -1), grid, align_corners=False)
-    return torch.complex(turned[:, 0], turned[:, 1]) * wide.new_tensor(np.exp(-2j * angles))[:, None, None]
+    matrices = np.array([turn(-angle, _COARSEST / wide.shape[-1])[:2] for angle in angles])  # torch has x before y
+    grid = functional.affine_grid(wide.new_tensor(matrices), [len(angles), 2, _COARSEST, _COARSEST], False)
+    turned = functional.grid_sample(wide.expand(len(angles), -1, -1, -1), grid, align_corners=False)
+    return (wide.new_tensor(np.array([turn(-2 * angle)[:2, :2] for angle in angles])) @ turned.flatten(2)).view_as(
+        turned
+    )
+
+
+def _spectra(directions: Tensor, size: int) -> Tensor:
+    """Scale each of (..., 2, y, x) images to length 1, and transform it as complex numbers, padded to ``size``."""
+    units = directions / directions.square().sum((-3, -2, -1), keepdim=True).sqrt().clamp_min(1e-6)
+    spectra: Tensor = torch.fft.fft2(torch.complex(*units.unbind(-3)), (size, size))
+    return spectra
