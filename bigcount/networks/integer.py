@@ -170,9 +170,17 @@ def has_integer_kernels() -> bool:
     weights = (torch.arange(128) % 3 - 1).sort().values.view(16, 8, 1, 1, 1) * LARGEST_WEIGHT
     layer = Layer(weights.to(torch.int8), torch.full((16,), 15 / 2**13), torch.arange(16, dtype=torch.int32) * 99)
     cells = torch.arange(256).to(torch.uint8).view(2, 4, 4, 8)
+    # Wider layers take other kernels.
+    signs = (torch.arange(16 * 8 * 27) // 5 % 3 - 1).view(16, 8, 3, 3, 3)
+    wide = Layer((signs * LARGEST_WEIGHT).to(torch.int8), layer.factors, layer.offsets)
     try:
         on_bytes, on_floats = (
-            torch.cat([layer(each), layer.unrounded(each), layer.add_to(each.repeat(1, 1, 1, 2), each)])
+            torch.cat(
+                [
+                    *(layer(each), layer.unrounded(each), layer.add_to(each.repeat(1, 1, 1, 2), each)),
+                    wide.unrounded(each.repeat(2, 2, 2, 1)[:, :6, :6]),
+                ]
+            )
             for each in (cells, cells.float())
         )
     except (AttributeError, RuntimeError, TypeError):
