@@ -128,7 +128,7 @@ def _directions(view: View, size: int) -> Tensor:
     grey, inside = view.grey(Frame((1, 1), 1 / size).positions(view.picture.device), 1 / size)
     yy, yx, xx = outer(slope(blur(grey, 0.8))).mul_(blur(inside, 1.0) > 0.9)
     strength = yy + xx
-    return torch.stack([yy - xx, 2 * yx]) / (strength + (0.5 * strength.sum() / inside.sum().clamp_min(1) + 1e-9))
+    return torch.stack([yy - xx, 2 * yx]).div_(strength + (0.5 * strength.sum() / inside.sum().clamp_min(1) + 1e-9))
 
 
 def _with_slopes(directions: Tensor) -> tuple[Tensor, Tensor]:
