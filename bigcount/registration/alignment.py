@@ -42,7 +42,7 @@ class Placement:
 
     transform: Transform | None  #: None only for a missing section
     flag: Flag | None = None
-    #: The local correlation with its neighbours, from -1 to 1, after pre-alignment and at the end
+    #: The local correlation with its neighbours, from 0 to 1 whatever its sign, after pre-alignment and at the end
     correlation_before: float | None = None
     correlation: float | None = None
     reference_nmi: float | None = None  #: normalised mutual information with its reference, from 1 to 2
