@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow
 
 from bigcount.errors import BigcountError
+from bigcount.geometry import nearest_voxels
 from bigcount.io.atomic import replacing, require_new
 from bigcount.io.points import as_points, coordinate_columns, read_point_table
 from bigcount.io.results import WORK, Ledger, digest_of
@@ -71,7 +72,7 @@ def map_points(
     if (far := (np.abs(zyx) > _FURTHEST).any(axis=1)).any():
         raise BigcountError(f"Point {far.argmax() + 1} of {name} lies far beyond any image; give y and x in pixels.")
 
-    planes = np.minimum(zyx[:, 0] + 0.5, len(placements) - 1).astype(int)
+    planes = nearest_voxels(zyx[:, 0], 0, len(placements))
     mapped = np.full((len(zyx), 2), np.nan)
     for z, rows in pd.Series(planes).groupby(planes).indices.items():
         if transform := placements[z].transform:

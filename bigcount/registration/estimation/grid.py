@@ -63,13 +63,12 @@ class Level:
     def __init__(self, grid: Grid, step: float) -> None:
         self.step = step
         frame = Frame(grid.extent, step)
-        self.pixels = frame.positions(grid.device)
+        self.pixels, self._axes = frame.positions(grid.device), frame.axes()
         #: For each axis, (pixels, control points): the paper's η
         self.weights = [
             self.pixels.new_tensor(basis(axis, grid.spacing, count))
-            for axis, count in zip(frame.axes(), grid.shape, strict=True)
+            for axis, count in zip(self._axes, grid.shape, strict=True)
         ]
-        self._axes = frame.axes()
 
     def displacement(self, controls: Tensor) -> Tensor:
         return self.weights[0] @ controls @ self.weights[1].T

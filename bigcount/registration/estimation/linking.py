@@ -43,8 +43,8 @@ def link(tasks: Tasks, stack: Stack) -> Links:
     def match_all(pairs: list[tuple[int, int]]) -> list[Arrays]:
         return tasks.map("Matching sections", _match, [(sections[a], sections[b], 1.0) for a, b in pairs])
 
-    # Each section is looked at as it is matched. A lone one is matched with itself.
-    pairs = list(itertools.pairwise(planes)) or [(planes[0], planes[0])]
+    # Each section is looked at as it is matched.
+    pairs = list(itertools.pairwise(planes))
     found = dict(zip(pairs, match_all(pairs), strict=True))
     looks = {z: look for pair, arrays in found.items() for z, look in zip(pair, arrays["looks"], strict=True)}
     blank = _blank({z: float(look[2]) for z, look in looks.items()}, {pair: _as_match(a) for pair, a in found.items()})
@@ -87,7 +87,7 @@ def _threshold(scores: list[float]) -> float:
 
 
 def _match_references(tasks: Tasks, stack: Stack, planes: list[int]) -> dict[int, Match]:
-    if not (stack.references and planes):
+    if not stack.references:
         return {}
     pairs = [(stack.references[z], stack.sections[z]) for z in planes]
     some = sorted({len(pairs) * (i + 1) // (_SCALE_SAMPLES + 1) for i in range(_SCALE_SAMPLES)})

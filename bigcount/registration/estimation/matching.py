@@ -82,12 +82,14 @@ class _Square:
         def pool(images: Tensor) -> Tensor:
             return functional.avg_pool2d(images, size // _POOLED, divisor_override=1)
 
-        target, target_slopes = _with_slopes(_directions(self.fixed, size))
+        target = _directions(self.fixed, size)
+        target_slopes = slope(target).mul_(size)
         cells = (np.indices((_POOLED, _POOLED)).reshape(2, -1) + 0.5) / _POOLED - 0.5
         terms = np.vstack([cells, np.ones(_POOLED**2)])
         strains = np.array([[1, 0, 0, 0, 0, 0], [0, 0, 0, 0, 1, 0], [0, 0.7, 0, 0.7, 0, 0]])
         for _ in range(_STEPS):
-            seen, slopes = _with_slopes(_directions(View(self._moving, affine), size))
+            seen = _directions(View(self._moving, affine), size)
+            slopes = slope(seen).mul_(size)
             twist = (seen[:, None] * target_slopes - target[:, None] * slopes).sum(0)
             both = slopes + target_slopes
             # Only the share of the slopes that both images have resists a move.
@@ -129,10 +131,6 @@ def _directions(view: View, size: int) -> Tensor:
     yy, yx, xx = outer(slope(blur(grey, 0.8))).mul_(blur(inside, 1.0) > 0.9)
     strength = yy + xx
     return torch.stack([yy - xx, 2 * yx]).div_(strength + (0.5 * strength.sum() / inside.sum().clamp_min(1) + 1e-9))
-
-
-def _with_slopes(directions: Tensor) -> tuple[Tensor, Tensor]:
-    return directions, slope(directions).mul_(directions.shape[-1])
 
 
 def _turn_directions(wide: Tensor, angles: Floats) -> Tensor:
