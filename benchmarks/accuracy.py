@@ -5,7 +5,9 @@ core in all; --work keeps those for the next run, so empty it when the training 
 """
 
 import argparse
+import contextlib
 import functools
+import itertools
 import logging
 import os
 from collections import defaultdict
@@ -30,6 +32,7 @@ from bigcount.geometry import show
 from bigcount.synthetic.scene import simulate
 
 Rows = Iterator[list[object]]
+_WRONG_DIAMETERS = (0.4, 0.55, 0.75, 1, 1.33, 1.8, 2.5)
 _OBJECT_LEVELS = (0.3, 0.5, 0.7, 0.9, 1.1, 1.3)  # from the background at 0 to a typical nucleus at 1
 
 
@@ -78,9 +81,9 @@ def _trials(volumes: Iterable[RealVolume]) -> list[Trial]:
     return [Trial(volume.image, volume.diameter, volume.score) for volume in volumes]
 
 
-def sources(*, complete: bool = True) -> dict[str, list[Trial]]:
+def sources(*, complete: bool = True, kind: str = "nuclei") -> dict[str, list[Trial]]:
     trials = defaultdict(list)
-    for volume in real_volumes().values():
+    for volume in real_volumes(kind).values():
         if volume.complete == complete:
             trials[volume.source] += _trials([volume])
     return trials
@@ -112,6 +115,34 @@ def given(bench: Bench) -> Rows:
 def estimated(bench: Bench) -> Rows:
     """Real volumes, no option"""
     return _by_source(_METHODS, functools.partial(bench.methods, estimate=True))
+
+
+def tissue(bench: Bench) -> Rows:
+    """Hard tissue"""
+    yield ["", "True nuclei", "No option", "Diameter given"]
+    for complete in (True, False):
+        for source, trials in sources(complete=complete, kind="hard").items():
+            results = [bench.run(trials, estimate=estimate) for estimate in (True, False)]
+            cells = map(_cell, results) if complete else (f"{r.overall.recall:.3f}" for r in results)
+            yield [f"{source}: {'F1, MAPE' if complete else 'recall'}", results[0].overall.true, *cells]
+
+
+def warnings(bench: Bench) -> Rows:
+    """Warnings, with diameters from 0.4 to 2.5 times the truth"""
+    yield ["Volumes", "Counts over 25% off", "With a warning", "Counts within 5%", "With a warning"]
+    real = [trial for kind in ("nuclei", "hard") for trials in sources(kind=kind).values() for trial in trials]
+    simulated = [_marked(*next(cases.volumes(name))) for name in cases.CASES]
+    for name, trials in {"Real": real, "Simulated": simulated}.items():
+        verdicts = []
+        for trial, factor in itertools.product(trials, _WRONG_DIAMETERS):
+            with contextlib.suppress(bigcount.BigcountError):  # a nucleus of under one plane is refused
+                diameter = np.multiply(trial.diameter, factor)
+                result = bench.count(trial.image, spacing=1, diameter=diameter, model=bench.model)
+                score = trial.score(result.nuclei)
+                verdicts.append((abs(score.extra - score.missed) / score.true, bool(result.summary["warnings"])))
+        errors, warned = np.array(verdicts).T
+        groups = (warned[errors > 0.25], warned[errors <= 0.05])
+        yield [name, *(cell for group in groups for cell in (len(group), f"{group.mean():.0%}"))]
 
 
 def synthetic(bench: Bench) -> Rows:
@@ -195,7 +226,8 @@ def adapt(bench: Bench) -> Rows:
 
 
 TABLES = {
-    table.__name__: table for table in (given, estimated, whole, synthetic, hard, faces, recipes, spcyclegan, adapt)
+    table.__name__: table
+    for table in (given, estimated, tissue, warnings, whole, synthetic, hard, faces, recipes, spcyclegan, adapt)
 }
 
 

@@ -37,8 +37,9 @@ class RealVolume:
 
 
 @functools.cache
-def real_volumes() -> dict[str, RealVolume]:
-    folder = _data() / "nuclei"
+def real_volumes(kind: str = "nuclei") -> dict[str, RealVolume]:
+    """``kind`` is "nuclei", or "hard" for organoids full of debris and dense cleared tissue."""
+    folder = _data() / kind
     return {
         row.name: RealVolume(
             folder / row.name, row.source, row.grade, _scorer()["triple"](row.diameter_vox_zyx).tolist()

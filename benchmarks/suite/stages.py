@@ -18,6 +18,7 @@ from types import FrameType
 MODULES = {
     "bigcount.io.volume": "read",
     "bigcount.counting.scale": "resample",
+    "bigcount.counting.lighting": "resample",
     "bigcount.counting.predict": "generator",
     "bigcount.counting.components": "components",
     "bigcount.counting.merge": "merge",
@@ -32,7 +33,8 @@ MODULES = {
 WHOLE = {
     "importlib._bootstrap": "start-up",
     "bigcount.blockwise.cluster": "start-up",
-    "bigcount.counting.readings": "survey",
+    "bigcount.counting.spots": "survey",
+    "bigcount.counting.detections": "survey",
     "bigcount.counting.sensitivity": "report",
     "bigcount.report.looks": "report",
     "bigcount.report.pictures": "report",

@@ -62,7 +62,8 @@ def count(
         The path or URL of an image, or a (z, y, x) NumPy, zarr or dask array.
     diameter
         The width of a typical nucleus, one number or (z, y, x): in µm where the spacing is known, and in
-        voxels where it is not. By default it is estimated. ``"objects"`` needs none.
+        voxels where it is not. By default it is estimated, and one that is a little off is corrected.
+        ``"objects"`` needs none.
     spacing
         The voxel size in µm, (z, y, x). By default it is read from the file.
     channel

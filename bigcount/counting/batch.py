@@ -100,10 +100,18 @@ def _count_entry(
     except BigcountError as error:
         reason = str(error)
     known = summary or {}
-    row = {"file": entry.source, "well": entry.well, "scene": entry.scene, "timepoint": entry.timepoint}
+    row: dict[str, Any] = {"file": entry.source, "well": entry.well, "scene": entry.scene, "timepoint": entry.timepoint}
     row |= {key: known.get(key) for key in _MEASURED}
-    row |= zip(("diameter_z", "diameter_y", "diameter_x"), known.get("diameter") or (None,) * 3, strict=True)
-    return row | {"folder": folder if out and summary else None, "error": reason}, summary
+    row |= zip(("diameter_z", "diameter_y", "diameter_x"), _diameter_used(summary), strict=True)
+    warnings = " ".join(known.get("warnings", ())) or None
+    return row | {"folder": folder if out and summary else None, "error": reason, "warnings": warnings}, summary
+
+
+def _diameter_used(summary: dict[str, Any] | None) -> list[float | None]:
+    """Return it in the spacing's units, after any correction."""
+    if not summary or summary["diameter_fitted_voxels"] in (None, summary["diameter_voxels"]):
+        return list((summary and summary["diameter"]) or [None] * 3)
+    return [float(f"{d:.3g}") for d in np.multiply(summary["diameter_fitted_voxels"], summary["spacing_um"] or 1)]
 
 
 def _brief(summary: Any) -> str:

@@ -1,46 +1,162 @@
-"""Find how large and how bright a volume's nuclei are."""
+"""Find how bright a volume's nuclei are, from the generator's confident detections in a sample of windows.
 
-import logging
+Noise and texture have as many dark bumps as bright ones, and nuclei do not. So each window is also tried with its
+intensities inverted, and only what the generator finds beyond that speaks for nuclei.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
-from tqdm import tqdm
+from numpy.typing import NDArray
 
-from bigcount.blockwise.run import Runner
-from bigcount.counting.diameter import estimate_diameter
+from bigcount.counting.detections import Detections, Sampler, Trial, are_sure, join, weighted_quantile
 from bigcount.counting.intensity import Intensity
-from bigcount.counting.options import check_diameter
-from bigcount.counting.readings import Window, estimate_intensity
-from bigcount.counting.survey import survey
-from bigcount.geometry import Lengths, PerAxis, show
-from bigcount.io.volume import Volume
-from bigcount.networks.weights import Model
+from bigcount.counting.spots import find_spots, spread_over
+from bigcount.counting.survey import look_at, survey
+from bigcount.errors import BigcountError
+from bigcount.geometry import Box, Lengths, Shape, as_shape
 
-logger = logging.getLogger("bigcount")
-
-
-def find_diameter(
-    runner: Runner, volume: Volume, model: Model, spacing_um: Lengths | None, *, progress: bool, hurry: bool = False
-) -> list[float]:
-    """Estimate the diameter in the spacing's units. In a ``hurry``, a nearly empty volume is not searched through."""
-    with tqdm(desc="Estimating the diameter", unit=" sizes", leave=False, disable=not progress) as bar:
-        voxels = estimate_diameter(runner, volume, model, bar.update, hurry=hurry)
-    # Three digits, so that passing what is shown as --diameter repeats the run.
-    return [float(f"{length:.3g}") for length in np.multiply(voxels, spacing_um or 1)]
+_WINDOW_NUCLEI, _MOST_WINDOWS = 7, 4  # the side of a window in diameters, and their number
+_MOST_VOXELS = 2**25  # of the input in one window, however large the nuclei
+_ONE_NUCLEUS, _SOME_NUCLEI = 0.5, 3  # summed confidence
+_LEAST_WEIGHT = 0.05  # of a detection without any confidence
+_CLEAR_EXCESS = 2  # of bright detections over dark ones, or the reverse
+_SIGMAS = 3  # of an excess that is no chance
+_LENIENT, _FEWEST_DIPS = 0.3, 20  # the threshold at which texture is measured, and the dark bumps that it takes
+_TEXTURE_MARGIN = 1.3  # over the dark bumps in the sample, for the stronger ones in the rest of the volume
+_MOST_TEXTURE = 0.35  # of a typical nucleus's contrast
+_BESIDE_BLANKS = 0.25  # the share of the nuclei's surroundings from which a blank value is their background
 
 
-def show_diameter(
-    volume: Volume, spacing_um: Lengths | None, diameter: PerAxis, *, estimated: bool
-) -> tuple[Lengths, Lengths]:
-    """Check and log a diameter, and return it in the spacing's units and in voxels."""
-    lengths, voxels = check_diameter(volume, spacing_um, diameter)
-    in_um = f"{show(lengths)} µm, or " if spacing_um else ""
-    logger.info("Diameter  %s%s voxels%s", in_um, show(voxels), " (estimated)" * estimated)
-    return lengths, voxels
+class DarkNucleiError(BigcountError):
+    """The volume shows dark nuclei on a bright ground."""
 
 
-def sample_intensity(
-    runner: Runner, volume: Volume, diameter_voxels: Lengths, *, progress: bool
-) -> tuple[list[Window], Intensity | None]:
-    with tqdm(desc="Sampling intensities", unit=" windows", leave=False, disable=not progress) as bar:
-        windows = survey(runner, volume, diameter_voxels, bar.update)
-    return windows, estimate_intensity(windows)
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    windows: list[Box]
+    trial: Trial  #: how the volume is best shown to the generator
+    found: Detections  #: in the windows
+
+    def fullest(self, most: int) -> "Calibration":
+        """Keep the windows that hold the most nuclei, the fullest first."""
+        held = {window: self.found[self.found["window"] == window] for window in self.windows}
+        windows = sorted(held, key=lambda window: -held[window]["confidence"].sum())[:most]
+        return Calibration(windows, self.trial, join(held[window] for window in windows))
+
+    @property
+    def intensity(self) -> Intensity:
+        """The ground in the darkest places that hold nuclei, and the level of a typical nucleus."""
+        weights = self.found["confidence"] + 1e-9
+        level = weighted_quantile(self.found["ground"], 0.5, weights) + (self.trial.contrast or 0)
+        return Intensity(weighted_quantile(self.found["ground"], 0.05, weights), level)
+
+
+def calibrate(sampler: Sampler, diameter: Lengths, advance: Callable[[int], object]) -> Calibration | None:
+    """Return None if no window shows nuclei of about this ``diameter``, in voxels."""
+    for windows in _samples(sampler, diameter, advance):
+        if calibration := calibrate_on(sampler, windows, diameter):
+            return calibration
+    return None
+
+
+def calibrate_on(sampler: Sampler, windows: list[Box], diameter: Lengths) -> Calibration | None:
+    """Return None if these windows show no nuclei, and refuse a volume whose nuclei are dark."""
+    (bright,) = sampler.run(windows, [Trial(diameter)])
+    dark = join([]) if are_sure(bright) else sampler.run(windows, [Trial(diameter, is_inverted=True)])[0]
+    if _outweighs(dark, bright, _SOME_NUCLEI) and (are_sure(dark) or _is_beyond_chance(dark, bright)):
+        raise DarkNucleiError(
+            f"The nuclei in {sampler.volume.name} are darker than their surroundings, and bigcount counts bright "
+            "ones; check --channel, or invert the image."
+        )
+    if not _outweighs(bright, dark, _ONE_NUCLEUS):
+        return None
+    if not are_sure(bright):  # rare photons are brighter than their ground and never darker, but fill no nucleus
+        spots = look_at(sampler.runner, sampler.volume, windows, functools.partial(find_spots, diameter))
+        if not any(each["stands_out" if _is_beyond_chance(bright, dark) else "is_clear"].any() for each in spots):
+            return None
+    # The islands that a mask leaves look like nuclei on a blank ground, but true nuclei are brighter.
+    beside_blanks = np.average(bright["beside_blanks"], weights=_weights(bright) * bright["contrast"] ** 2)
+    contrast = _typical_contrast(bright, dark)
+    blanks = sorted({0.0, *bright["blank"].tolist()}) if beside_blanks < _BESIDE_BLANKS else ()
+    trial = Trial(diameter, contrast, tuple(blanks))
+    found, bumps = sampler.run(windows, [trial, replace(trial, threshold=_LENIENT)])
+    if (bumps["contrast"] < _MOST_TEXTURE * contrast).sum() >= _FEWEST_DIPS:
+        (dips,) = sampler.run(windows, [Trial(diameter, contrast, threshold=_LENIENT, is_inverted=True)])
+        trial = replace(trial, least_contrast=_texture_contrast(bumps, dips, _MOST_TEXTURE * contrast))
+        found = found[found["contrast"] > trial.least_contrast]
+    return Calibration(windows, trial, found) if len(found) else None
+
+
+def _weights(found: Detections) -> NDArray[np.float64]:
+    """Weigh so that neither many faint bumps nor one brilliant grain decide."""
+    return np.asarray((found["confidence"] + _LEAST_WEIGHT) * np.sqrt(found["contrast"]))
+
+
+def _outweighs(found: Detections, opposite: Detections, least: float) -> bool:
+    return bool(found["confidence"].sum() >= least and _weights(found).sum() > _CLEAR_EXCESS * _weights(opposite).sum())
+
+
+def _is_beyond_chance(found: Detections, opposite: Detections) -> bool:
+    ours, theirs = _weights(found), _weights(opposite)
+    return bool(ours.sum() - theirs.sum() > _SIGMAS * np.linalg.norm(np.r_[ours, theirs]))
+
+
+def _typical_contrast(bright: Detections, dark: Detections) -> float:
+    """Return the median contrast of the bright detections, after taking away as many as there are dark ones."""
+    contrasts = np.r_[bright["contrast"], dark["contrast"]]
+    order = np.argsort(-contrasts, kind="stable")
+    excess = np.r_[_weights(bright), -_weights(dark)][order].cumsum()
+    return float(contrasts[order][np.argmax(excess >= excess.max() / 2)])
+
+
+def _texture_contrast(bright: Detections, dark: Detections, most: float) -> float:
+    """Return the contrast up to which bright bumps are about as common as dark ones, and so are no nuclei."""
+    limits = _TEXTURE_MARGIN * np.sort(dark["contrast"])
+    bumps, dips = (np.searchsorted(np.sort(each["contrast"]), limits, "right") for each in (bright, dark))
+    return float(limits[(limits <= most) & (dips >= _FEWEST_DIPS) & (bumps <= _CLEAR_EXCESS * dips)].max(initial=0))
+
+
+def _samples(sampler: Sampler, diameter: Lengths, advance: Callable[[int], object]) -> Iterator[list[Box]]:
+    """Yield the windows to try: all of a small volume, or else those around the spots of an ever wider survey."""
+    volume = sampler.volume
+    if (_grid(volume.shape, diameter).prod() <= _MOST_WINDOWS) and not volume.is_blank():
+        yield windows_at([], volume.shape, diameter)
+        return
+    tried = None
+    for spots in survey(sampler.runner, volume, diameter, advance):
+        if (windows := windows_at(spread_over(spots), volume.shape, diameter)) != tried:
+            yield (tried := windows)
+
+
+def windows_at(places: list[Shape], shape: Shape, diameter: Lengths) -> list[Box]:
+    """Return windows that make up a small volume, or else that lie around the first few ``places``."""
+    grid = _grid(shape, diameter)
+    if grid.prod() <= _MOST_WINDOWS:
+        cuts = [np.linspace(0, size, count + 1).round() for size, count in zip(shape, grid, strict=True)]
+        return [Box.spanning(at[i : i + 2] for at, i in zip(cuts, cell, strict=True)) for cell in np.ndindex(*grid)]
+    return boxes_around(places, as_shape(np.ceil(shape / grid)), shape, _MOST_WINDOWS)
+
+
+def boxes_around(places: list[Shape], sides: Shape, shape: Shape, most: int) -> list[Box]:
+    """Centre a box on each place that no earlier box holds, as far as the volume allows."""
+    boxes: list[Box] = []
+    for place in places:
+        if not any(box.intersect(Box(place, as_shape(np.add(place, 1)))).size for box in boxes):
+            start = np.clip(place - np.floor_divide(sides, 2), 0, np.subtract(shape, sides))
+            boxes.append(Box(as_shape(start), as_shape(start + sides)))
+        if len(boxes) == most:
+            break
+    return boxes
+
+
+def _grid(shape: Shape, diameter: Lengths) -> NDArray[np.int64]:
+    """Return how many windows fit along each axis. Those of a thin volume are wider."""
+    nuclei, grid = np.divide(shape, diameter), np.ones(3, np.int64)
+    most = min(_WINDOW_NUCLEI**3 * 1.5, _MOST_VOXELS / np.prod(diameter))
+    while (nuclei / grid).prod() > most:
+        longest = (nuclei / grid).argmax()
+        grid[longest] = np.ceil(1.05 * grid[longest])
+    return grid

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from bigcount.backend import Array, Backend
 from bigcount.geometry import Box, Shape, as_shape
 
-FIRST_CORE = 256  #: in a map, the value of the first core
+FIRST_CORE = 2**23  #: in a map, the value of the first core
 _CORNERS = np.indices((2, 2, 2)).reshape(3, 8)
 
 
@@ -19,7 +20,8 @@ _CORNERS = np.indices((2, 2, 2)).reshape(3, 8)
 class Cores:
     """Cores, or the parts of them in one block. Integers add up exactly, however a core was cut."""
 
-    sums: NDArray[np.int64]  #: (n, 5): voxels, weight, and weight times z, y and x on the model's grid
+    #: (n, 5 or more): voxels, weight, weight times z, y and x on the model's grid, and times any other values
+    sums: NDArray[np.int64]
     peaks: NDArray[np.uint8]  #: (n,): the highest distance
     names: NDArray[np.int64] | None = None  #: (n,): from a ``Lineage``, where labels need one
 
@@ -30,7 +32,12 @@ class Cores:
     @property
     def centres(self) -> NDArray[np.float64]:
         """(n, 3), on the model's grid."""
-        return np.asarray(self.sums[:, 2:] / self.sums[:, 1:2])
+        return np.asarray(self.sums[:, 2:5] / self.sums[:, 1:2])
+
+    @property
+    def means(self) -> NDArray[np.float64]:
+        """(n, k), of the other values."""
+        return np.asarray(self.sums[:, 5:] / self.sums[:, 1:2])
 
     def select(self, keep: NDArray[np.bool_]) -> Cores:
         return Cores(self.sums[keep], self.peaks[keep], None if self.names is None else self.names[keep])
@@ -82,11 +89,18 @@ def vertex_grid(shape: Shape) -> Shape:
 
 
 def find_cores(
-    backend: Backend, distance: Array, level: int, block: Box, shape: Shape, body: Array | None = None
+    backend: Backend,
+    distance: Array,
+    level: int,
+    block: Box,
+    shape: Shape,
+    body: Array | None = None,
+    summands: Callable[[list[Array]], list[Array]] = lambda position: [1, *position],
 ) -> BlockCores:
     """Find the 26-connected components above ``level`` in the ``block`` of a volume of ``shape``.
 
-    Given the ``body`` of the nuclei as uint8, also draw the cores on it as a map.
+    Given the ``body`` of the nuclei, also draw the cores on it as a map. ``summands`` gives, for the positions of
+    voxels, the integers that their weights are multiplied by in ``Cores.sums``.
     """
     xp = backend.xp
     mask = distance > level
@@ -103,7 +117,7 @@ def find_cores(
     # Weights rise from the threshold, so a voxel that barely passes it barely moves the centre.
     # Their sums stay far below 2⁵³, so bincount's floats are exact in any order.
     weight = (height - level).astype(np.float64)
-    sums = [xp.bincount(core, weights=w) for w in (xp.ones_like(weight), weight, *(weight * p for p in position))]
+    sums = [xp.bincount(core, weights=w) for w in (xp.ones_like(weight), *(weight * s for s in summands(position)))]
     peaks = xp.zeros(int(count), np.int32)
     xp.maximum.at(peaks, core, height)
     cores = Cores(backend.to_host(xp.stack(sums, axis=1)).astype(np.int64), backend.to_host(peaks).astype(np.uint8))

@@ -1,169 +1,195 @@
-"""Estimate the size of the nuclei, by asking the model.
+"""Estimate the size of the nuclei, by asking the generator.
 
-The model knows one size. Shown nuclei at that size it draws tall, separate peaks; shown them too large or too
-small it draws low, smeared ones. So a few places are resampled under many guesses, and the guess that gives the
-sharpest distance map wins.
+It finds nuclei from half to twice the size that it is told, and says how large each one is. So a few places are tried
+at sizes an octave apart. From the most convincing one, the diameter follows the confident detections until it lies
+midway between the small ones and the large ones.
 """
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from tqdm import tqdm
 
-from bigcount.backend import get_backend
-from bigcount.blockwise.run import Reader, Runner
-from bigcount.counting.components import find_cores
-from bigcount.counting.predict import predict
-from bigcount.counting.readings import blobs_in, intensity_of
-from bigcount.counting.scale import Scale
+from bigcount.blockwise.run import Runner
+from bigcount.counting.calibrate import Calibration, boxes_around, calibrate, calibrate_on, windows_at
+from bigcount.counting.detections import Detections, Sampler, Trial, apart_from, are_sure, weighted_quantile
+from bigcount.counting.spots import spread_over
+from bigcount.counting.stripes import find_stripes
 from bigcount.counting.survey import USUAL_DIAMETER, survey
 from bigcount.errors import BigcountError
-from bigcount.geometry import Box, Lengths, Shape, as_lengths, as_shape
+from bigcount.geometry import Lengths, PerAxis, Shape, as_lengths, as_shape
 from bigcount.io.volume import Volume
 from bigcount.networks.weights import Model
 
-#: The nucleus's extent in z and in the plane, each as steps of a third of an octave above one voxel.
-Guess = tuple[int, int]
-
-_STEPS_PER_OCTAVE = 3
-_WIDTHS = range(6, 20, 2)  # the first guesses in the plane: 4 to 64 voxels
-_FLATNESSES = (0, 3, 6, 9)  # and how much less in z: down to an eighth
-_LEAST_DEPTH, _LEAST_WIDTH = 1.5, 3  # voxels
-_PLACES = (0.4, 0.55, 0.7)  # probes lie around the blobs at these quantiles of contrast
-_PROBE_NUCLEI = 5  # the side of a probe, in diameters
-_TALL = 153  # 0.6 on the distance map
-_BOUNDS = np.array([[0.95], [1.2]])  # the least and the greatest diameter, in widths at half maximum
-_CONVINCING, _TOO_VAGUE = 0.07, 0.015  # sharpness; the right size gives about 0.15
-
-
-@dataclass(frozen=True)
-class _Probe:
-    """What the model made of one box under one guess."""
-
-    tall: int  #: the sum of the distance map where it is tall
-    whole: int  #: its whole sum
-    profiles: tuple[NDArray[np.float64], ...]  #: (peaks, n) for z, y and x: the image along a line through each
+_WIDTHS, _FLATNESSES = (4, 8, 16, 32, 64), (1, 2.5, 6)  # the first guesses: voxels in the plane, and that over z
+_SMALLEST, _LARGEST = (1.5, 3, 3), 100  # voxels
+_PLACES, _PLACE_NUCLEI, _PLACE_VOXELS = 3, 4.5, 2**23  # tried with each guess: their number, side and most voxels
+_GUESSES_TRIED = 4
+_STRIDE = 1.5  # the generator's sizes lean toward the diameter that it was told, so a step goes further than they say
+_MOST_STEPS, _SETTLED = 5, 0.03
+_LEAST_KEPT = 0.6  # of the best evidence so far, by a step or by dividing out stripes
+_FINER = 0.55  # of the diameter: where smaller nuclei are looked for
+_SECOND_POPULATION = 0.1  # of the number of nuclei
+_LESS_SURE = 0.5  # how confident its detections must be, beside the others
+_FITTING = 1.1  # the most that fitting sizes differ from the diameter
+_MOST_REFINED = 1.45  # the most that a given diameter is corrected by
+_ALIKE = (1.4, 1.25, 1.25)  # the ratios up to which two diameters give much the same count
 
 
-def estimate_diameter(
-    runner: Runner, volume: Volume, model: Model, advance: Callable[[int], object], *, hurry: bool = False
-) -> Lengths:
-    """Return a typical nucleus's extent in voxels. Nuclei are taken to be as wide in y as in x."""
-    blobs = blobs_in(survey(runner, volume, USUAL_DIAMETER, lambda _: None, hurry=hurry))
-    if not blobs:
+def sampler_for(runner: Runner, volume: Volume, model: Model) -> Sampler:
+    """Return a sampler that divides out any stripes, unless they are the gaps between rows of nuclei."""
+    plain = Sampler(runner, volume, model)
+    if volume.is_blank() or not (axis := find_stripes(runner, volume)):
+        return plain
+    evened = replace(plain, stripes_along=axis)
+    if (spots := next(survey(runner, volume, USUAL_DIAMETER, lambda _: None, hurry=True), None)) is None:
+        return evened
+    (_, found, before), (_, _, after) = (_try_guesses(each, spread_over(spots)) for each in (plain, evened))
+    return plain if are_sure(found[before.argmax()]) and after.max() < _LEAST_KEPT * before.max() else evened
+
+
+def find_diameter(
+    runner: Runner,
+    volume: Volume,
+    model: Model,
+    spacing_um: Lengths | None,
+    *,
+    progress: bool,
+    hurry: bool = False,
+    shared: PerAxis | None = None,
+) -> list[float]:
+    """Estimate the diameter along z, y and x, in the spacing's units.
+
+    The ``shared`` diameter of a batch stands unless this volume's nuclei are unlike it. In a ``hurry``, a nearly empty
+    volume is not searched through.
+    """
+    sampler, steps = sampler_for(runner, volume, model), np.array(spacing_um or (1, 1, 1))
+    with tqdm(desc="Estimating the diameter", unit=" windows", leave=False, disable=not progress) as bar:
+        if shared is not None and fits(calibrate(sampler, as_lengths(shared / steps), bar.update)):
+            return list(np.broadcast_to(shared, 3).tolist())
+        own = estimate_diameter(sampler, bar.update, hurry=hurry)
+    if shared is not None and (own is None or are_alike(own, shared / steps)):
+        return list(np.broadcast_to(shared, 3).tolist())
+    if own is None:
         raise BigcountError(f"{volume.name} is too empty to estimate the size of its nuclei from; pass --diameter.")
-    places = [as_shape(blobs.place_at(share)) for share in _PLACES]
-    sharpness: dict[Guess, float] = {}
-    probes: dict[Guess, list[_Probe]] = {}
-
-    def judge(guesses: list[Guess], model: Model) -> float:
-        new = [guess for guess in guesses if guess not in sharpness and _fits(guess, volume.shape)]
-        probes.update(_run_probes(runner, volume, model, places, new))
-        sharpness.update({guess: _sharpness(probes[guess]) for guess in new})
-        advance(len(new))
-        return max((sharpness.get(guess, 0) for guess in guesses), default=0)
-
-    # Large guesses read the most, so the search stops as soon as it is past a clear peak.
-    peak = 0.0
-    for width in _WIDTHS:
-        best_here = judge([(width - flatness, width) for flatness in _FLATNESSES], model)
-        peak = max(peak, best_here)
-        if peak > _CONVINCING and best_here < 0.6 * peak:
-            break
-    if not sharpness:
-        raise BigcountError(f"{volume.name} is too small to estimate the size of its nuclei from; pass --diameter.")
-
-    # The last steps weigh small differences, which the rounding to integers would blur.
-    unrounded = replace(model, integer=None)
-    first = max(sorted(sharpness), key=sharpness.__getitem__)
-    sharpness.clear()
-    while True:
-        best = max(sorted(sharpness), key=sharpness.__getitem__, default=first)
-        around = [(best[0] + z, best[1] + xy) for z, xy in itertools.product((-1, 0, 1), repeat=2)]
-        if judge(around, unrounded) <= sharpness[best]:
-            break
-    if sharpness[best] < _TOO_VAGUE:
-        raise BigcountError(f"No size of nucleus stands out in {volume.name}; check --channel, or pass --diameter.")
-    near = [guess for guess in around if guess in sharpness]
-    centre = np.average(near, axis=0, weights=[sharpness[guess] ** 6 for guess in near])
-    # On clean images the model is sure over a wide range of sizes. The width of what it found narrows that down.
-    if (widths := _widths(probes[best])).all():
-        centre = np.clip(
-            centre, *_STEPS_PER_OCTAVE * np.log2(np.maximum(_BOUNDS * widths, (_LEAST_DEPTH, _LEAST_WIDTH)))
-        )
-    # Rounding keeps the last bits of a convolution, which differ between CPUs, out of the estimate.
-    return _lengths(np.rint(centre * 2) / 2)
+    # Three digits, so that passing what is shown as --diameter repeats the run.
+    return [float(f"{length:.3g}") for length in own * steps]
 
 
-def _lengths(guess: Iterable[float]) -> Lengths:
-    depth, width = (2 ** (steps / _STEPS_PER_OCTAVE) for steps in guess)
-    return as_lengths((depth, width, width))
+def estimate_diameter(sampler: Sampler, advance: Callable[[int], object], *, hurry: bool = False) -> Lengths | None:
+    """Return the diameter in voxels, or None if no size shows nuclei. They are taken to be as wide in y as in x."""
+    for spots in survey(sampler.runner, sampler.volume, USUAL_DIAMETER, advance, hurry=hurry):
+        places = spread_over(spots)
+        for guess in _best_guesses(sampler, places):
+            if calibration := calibrate_on(sampler, windows_at(places, sampler.volume.shape, guess), guess):
+                calibration = _settle(sampler, calibration)
+                return finer_diameter(sampler, calibration) or calibration.trial.diameter
+    return None
 
 
-def _fits(guess: Guess, shape: Shape) -> bool:
-    depth, width, _ = _lengths(guess)
-    return _LEAST_DEPTH <= depth <= min(1.5 * shape[0], 100) and _LEAST_WIDTH <= width <= min(min(shape[1:]) / 1.5, 100)
+def fits(calibration: Calibration | None) -> bool:
+    """Tell whether the generator is sure of what it finds at a calibration's diameter, and finds it of that size."""
+    if not calibration or not are_sure(calibration.found):
+        return False
+    return bool(abs(np.log(_size_ratios(calibration.found, calibration.trial.diameter))).max() < np.log(_FITTING))
 
 
-def _sharpness(probes: list[_Probe]) -> float:
-    """Return the share of the distance map that lies in tall peaks, discounted where those are few."""
-    peaks = sum(len(probe.profiles[0]) for probe in probes)
-    return peaks and sum(p.tall for p in probes) / sum(p.whole for p in probes) * peaks / (peaks + 2)
-
-
-def _widths(probes: list[_Probe]) -> NDArray[np.float64]:
-    """Return the width at half maximum of the mean nucleus, in z and in the plane; 0 where it is flat."""
-    widths = []
-    for axes in ((0,), (1, 2)):
-        lines = [line for probe in probes for axis in axes for line in probe.profiles[axis]]
-        profile = np.mean(lines, axis=0) if lines else np.zeros(1)
-        outward = (profile + profile[::-1])[len(profile) // 2 :]
-        outward = outward[: outward.argmin() + 1]
-        half = (outward.max() + outward.min()) / 2
-        if (above := np.flatnonzero(outward > half)).size:
-            last = above[-1]
-            widths.append(2 * (last + (outward[last] - half) / (outward[last] - outward[last + 1])))
-        else:
-            widths.append(0)
-    return np.array(widths)
-
-
-def _run_probes(
-    runner: Runner, volume: Volume, model: Model, places: list[Shape], guesses: list[Guess]
-) -> dict[Guess, list[_Probe]]:
-    pieces = {(guess, _around(place, guess, volume.shape)) for guess in guesses for place in places}
-    done = dict(runner.map(volume, functools.partial(_probe, model), ((p, [p[1]]) for p in pieces)))
-    return {guess: [probe for p in sorted(done) if p[0] == guess and (probe := done[p])] for guess in guesses}
-
-
-def _around(place: Shape, guess: Guess, shape: Shape) -> Box:
-    sides = np.minimum(np.ceil(_PROBE_NUCLEI * np.array(_lengths(guess))), shape)
-    start = np.clip(place - sides // 2, 0, shape - sides)
-    return Box(as_shape(start), as_shape(start + sides))
-
-
-def _probe(model: Model, piece: tuple[Guess, Box], read: Reader) -> _Probe | None:
-    guess, box = piece
-    voxels, diameter = read(box), _lengths(guess)
-    intensity = intensity_of(voxels, diameter)
-    if not intensity:
+def refine(sampler: Sampler, calibration: Calibration) -> Lengths | None:
+    """Return a better diameter near a given one, if that is a little off and the generator is sure of the nuclei."""
+    given = np.array(calibration.trial.diameter)
+    if _bounded(given, sampler.volume.shape) != calibration.trial.diameter:  # beyond what can be estimated
         return None
-    backend = get_backend("cpu")  # on every device, so that all of them arrive at one estimate
-    scale = Scale.fit(box.shape, diameter, model.settings.diameter)
-    whole = Box.of(scale.model_shape)
-    tile = whole.snap((model.generator.stride,) * 3).shape
-    distance = predict(
-        backend, lambda part: voxels[part.slices], whole, model=model, scale=scale, intensity=intensity, tile=tile
-    )
-    cores = find_cores(backend, distance, _TALL, whole, whole.shape).cores
-    centres = np.rint(scale.to_input(cores.centres)).astype(int)
-    profiles = []
-    for axis, across in enumerate(diameter):
-        steps = np.arange(-round(across), round(across) + 1)[:, None] * np.eye(3, dtype=int)[axis]
-        lines = voxels[*np.moveaxis(np.clip(centres[:, None] + steps, 0, np.array(box.shape) - 1), -1, 0)]
-        lines = (lines.astype(float) - intensity.background) / (intensity.nucleus - intensity.background)
-        profiles.append(np.nan_to_num(lines).clip(0, 2))
-    return _Probe(int(distance[distance > _TALL].sum()), int(distance.sum()), tuple(profiles))
+    if fits(calibration) or not are_sure((settled := _settle(sampler, calibration)).found):
+        return None
+    ratios = np.array(settled.trial.diameter) / given
+    if abs(np.log(ratios)).max() < _STRIDE * np.log(_FITTING) or finer_diameter(sampler, settled):
+        return None
+    return as_lengths(float(f"{length:.3g}") for length in given * ratios.clip(1 / _MOST_REFINED, _MOST_REFINED))
+
+
+def are_alike(one: ArrayLike, other: ArrayLike) -> bool:
+    """Tell whether two diameters, each along z, y and x, give much the same count."""
+    return bool((abs(np.log(np.divide(one, other))) <= np.log(_ALIKE)).all())
+
+
+def finer_diameter(sampler: Sampler, calibration: Calibration) -> Lengths | None:
+    """Return a diameter that also suits smaller nuclei, if it shows many sure ones that the calibration's misses."""
+    diameter = _bounded(np.multiply(calibration.trial.diameter, _FINER), sampler.volume.shape)
+    usual = calibration.fullest(1)
+    (found,) = sampler.run(usual.windows, [replace(calibration.trial, diameter=diameter)])
+    new, old = apart_from(found, usual.found)["confidence"], usual.found["confidence"]
+    is_population = new.sum() > max(_SECOND_POPULATION * old.sum(), 3) and new.mean() > _LESS_SURE * old.mean()
+    return diameter if is_population else None
+
+
+def _try_guesses(
+    sampler: Sampler, places: list[Shape], *, is_inverted: bool = False
+) -> tuple[list[Lengths], list[Detections], NDArray[np.float64]]:
+    """Return the first guesses at the diameter, what each finds around the places, and its evidence for each voxel."""
+    shape = sampler.volume.shape
+    pairs = itertools.product(_WIDTHS, _FLATNESSES)
+    guesses = sorted({_bounded((width / flatness, width, width), shape) for width, flatness in pairs})
+    trials = []
+    for guess in guesses:
+        nuclei = min(_PLACE_NUCLEI, np.cbrt(_PLACE_VOXELS / np.prod(guess)))
+        sides = as_shape(np.minimum(np.ceil(nuclei * np.array(guess)), shape))
+        trials.append((Trial(guess, is_inverted=is_inverted), boxes_around(places, sides, shape, _PLACES)))
+    found, voxels = sampler.run_each(trials), [sum(box.size for box in boxes) for _, boxes in trials]
+    return guesses, found, np.divide(list(map(_evidence, found)), voxels)
+
+
+def _best_guesses(sampler: Sampler, places: list[Shape]) -> Iterator[Lengths]:
+    guesses, found, evidence = _try_guesses(sampler, places)
+    if not are_sure(found[evidence.argmax()]):
+        # What also shows in the inverted image is noise. Dark nuclei may win, and are refused later.
+        _, dark, against = _try_guesses(sampler, places, is_inverted=True)
+        found, evidence = found + dark, np.r_[evidence - 2 * against, against - 2 * evidence]
+    for index in np.argsort(-evidence, kind="stable")[:_GUESSES_TRIED]:
+        if evidence[index] > 0:
+            guess = guesses[index % len(guesses)]
+            yield _bounded(guess * _size_ratios(found[index], guess), sampler.volume.shape)
+
+
+def _evidence(found: Detections) -> float:
+    """Sum the light of sure detections, so that neither many specks nor a dim clump outweigh nuclei."""
+    light = found["contrast"] * found["extent"].prod(axis=1)
+    return float((found["confidence"] ** 2 * light).sum() * len(found) / (len(found) + 2))
+
+
+def _settle(sampler: Sampler, calibration: Calibration) -> Calibration:
+    """Move the diameter toward the detections' size, as long as they stay about as convincing."""
+    most = _evidence(calibration.found)
+    for _ in range(_MOST_STEPS):
+        trial = replace(calibration.trial, diameter=_next_diameter(calibration, sampler.volume.shape))
+        if np.allclose(trial.diameter, calibration.trial.diameter, rtol=_SETTLED):
+            break
+        (found,) = sampler.run(calibration.windows, [trial])
+        # Among debris of all sizes, the steps could go on and on.
+        if _evidence(found) <= _LEAST_KEPT * most:
+            break
+        most = max(most, _evidence(found))
+        calibration = Calibration(calibration.windows, trial, found)
+    return calibration
+
+
+def _next_diameter(calibration: Calibration, shape: Shape) -> Lengths:
+    diameter = calibration.trial.diameter
+    return _bounded(diameter * _size_ratios(calibration.found, diameter) ** _STRIDE, shape)
+
+
+def _size_ratios(found: Detections, diameter: Lengths) -> NDArray[np.float64]:
+    """Return the middle of the detections' extents over the diameter, for z, y and x. The last two are equal."""
+    logs, weights = np.log(found["extent"] / diameter), found["confidence"] + 1e-9
+    sizes = logs.mean(axis=1)
+    # Small nuclei matter by their number, and large ones by their area.
+    middle = (weighted_quantile(sizes, 0.15, weights) + weighted_quantile(sizes, 0.75, weights * np.exp(2 * sizes))) / 2
+    z, y, x = middle + np.average(logs - sizes[:, None], axis=0, weights=weights)
+    return np.exp([z, (y + x) / 2, (y + x) / 2])
+
+
+def _bounded(diameter: ArrayLike, shape: Shape) -> Lengths:
+    most = np.minimum(1.5 * np.array([shape[0], min(shape[1:]), min(shape[1:])]), _LARGEST)
+    return as_lengths(np.clip(diameter, _SMALLEST, np.maximum(most, _SMALLEST)))

@@ -8,7 +8,7 @@ from collections import defaultdict
 import numpy as np
 
 from bigcount.blockwise.task import release
-from bigcount.counting.calibrate import find_diameter
+from bigcount.counting.diameter import are_alike, find_diameter
 from bigcount.counting.entries import Entry
 from bigcount.counting.options import Options
 from bigcount.counting.workforce import Workforce
@@ -17,7 +17,6 @@ from bigcount.geometry import show
 from bigcount.io.results import Output
 
 _ESTIMATES, _TRIES = 3, 24  # volumes of a group that its diameter comes from, and that may be tried for them
-_ALIKE = 1.4  # the ratio of widths up to which the model takes nuclei for one size
 logger = logging.getLogger("bigcount.batch")
 
 Diameter = list[float]
@@ -41,7 +40,7 @@ def share_diameters(
         if not (diameter := settled[name]):
             diameter, sources = _estimate(force, members, options, hurry)
             if diameter and members[0].spacing_um:
-                diameter = next((d for d in in_um if _alike(d, diameter)), diameter)
+                diameter = next((d for d in in_um if are_alike(d, diameter)), diameter)
             if output and sources:
                 output.note(_topic(name), [_setting(options), sources, diameter])
         if diameter and members[0].spacing_um:
@@ -85,7 +84,12 @@ def _estimate(
             if volume.is_blank():
                 continue
             own = find_diameter(
-                force.runner, volume, options.weights, entry.spacing_um, progress=options.progress, hurry=hurry
+                force.runner,
+                volume,
+                options.calibrating_weights,
+                entry.spacing_um,
+                progress=options.progress,
+                hurry=hurry,
             )
             found.append((volume.name, stamp, own))
         except FatalError:
@@ -97,9 +101,6 @@ def _estimate(
     if not found:
         return None, {}
     diameter: Diameter = np.quantile([own for _, _, own in found], 0.5, axis=0, method="lower").tolist()
-    for title, _, own in found:
-        if not _alike(own, diameter):
-            logger.warning("Nuclei in %s measure %s, unlike the others; if so, count it apart.", title, show(own))
     return diameter, {title: stamp for title, stamp, _ in found}
 
 
@@ -113,7 +114,3 @@ def _spread(entries: list[Entry]) -> list[Entry]:
     """Reorder so that any first few lie far apart, since neighbours tend to share a condition."""
     golden = (int((0.5 + 0.618034 * step) % 1 * len(entries)) for step in range(8 * _TRIES))
     return [entries[index] for index in dict.fromkeys(golden)]
-
-
-def _alike(one: Diameter, other: Diameter) -> bool:
-    return 1 / _ALIKE <= one[2] / other[2] <= _ALIKE

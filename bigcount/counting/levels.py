@@ -1,22 +1,16 @@
-"""The intensities in and around clear nuclei, against which a baseline's threshold is checked.
-
-The survey lets some blobs through that are no nuclei: bumps of noise, the bright end of a ramp, the corner of a
-margin. A model rejects those later. A threshold cannot, so the baselines need a stricter look.
-"""
+"""The intensities in and around clear spots, against which a baseline's threshold is checked. No model runs."""
 
 from dataclasses import dataclass
 
 import numpy as np
+from tqdm import tqdm
 
 from bigcount.blockwise.run import Runner
-from bigcount.counting.blobs import Blobs
-from bigcount.counting.readings import Window, blobs_in, noise_in
-from bigcount.counting.survey import examine_around
+from bigcount.counting.detections import weighted_quantile
+from bigcount.counting.intensity import Intensity
+from bigcount.counting.survey import survey
 from bigcount.geometry import Lengths
 from bigcount.io.volume import Volume
-
-_CLEAR = 15  # the least typical contrast, in σ of the noise averaged over one nucleus
-_SECOND_LOOKS = (0.2, 0.5, 0.8)  # quantiles of contrast
 
 
 @dataclass(frozen=True)
@@ -25,15 +19,16 @@ class Levels:
     floor: float  #: around a typical nucleus
     height: float  #: at its top
 
+    @property
+    def intensity(self) -> Intensity:
+        return Intensity(self.ground, self.height)
 
-def measure_levels(runner: Runner, volume: Volume, diameter: Lengths, windows: list[Window]) -> Levels | None:
-    """Return the levels that the survey's ``windows`` show, or None if they hold no clear nuclei."""
-    blobs = blobs_in(windows)
-    if not blobs:
+
+def measure_levels(runner: Runner, volume: Volume, diameter: Lengths, *, progress: bool) -> Levels | None:
+    """Return the levels of the survey's clear spots, or None if nothing stands out from the noise."""
+    with tqdm(desc="Sampling intensities", unit=" windows", leave=False, disable=not progress) as bar:
+        spots = next(survey(runner, volume, diameter, bar.update), None)
+    if spots is None or not len(spots := spots[spots["is_clear"]]):
         return None
-    # A nucleus on the corner of a window looks like a ramp, and it may be the only one.
-    places = [blobs.place_at(share) for share in _SECOND_LOOKS]
-    blobs = Blobs.join([blobs, blobs_in(examine_around(runner, volume, diameter, places))]).raised()
-    if not blobs or blobs.typical(blobs.contrasts) <= _CLEAR * noise_in(windows):
-        return None
-    return Levels(float(np.quantile(blobs.floors, 0.01)), blobs.typical(blobs.floors), blobs.typical(blobs.heights))
+    floor, contrast = (weighted_quantile(spots[name], 0.5, spots["contrast"]) for name in ("ground", "contrast"))
+    return Levels(float(np.quantile(spots["ground"], 0.01)), floor, floor + contrast)

@@ -76,8 +76,9 @@ def _join(held: list[_Held], awaited: NDArray[np.int8], lineage: Lineage | None)
 
     names = [block.cores.names for block in blocks if block.cores.names is not None]
     joined = lineage.join(np.concatenate(names), core_of_part, count) if lineage else None
-    cores = Cores(np.zeros((count, 5), np.int64), np.zeros(count, np.uint8), joined)
-    for total, column in zip(cores.sums.T, np.concatenate([block.cores.sums for block in blocks]).T, strict=True):
+    sums = np.concatenate([block.cores.sums for block in blocks])
+    cores = Cores(np.zeros((count, sums.shape[1]), np.int64), np.zeros(count, np.uint8), joined)
+    for total, column in zip(cores.sums.T, sums.T, strict=True):
         np.add.at(total, core_of_part, column)
     np.maximum.at(cores.peaks, core_of_part, np.concatenate([block.cores.peaks for block in blocks]))
     front = BlockCores(cores, vertices[is_open], core_of_part[parts[is_open]])

@@ -1,17 +1,21 @@
 """The three methods, behind two steps: measure a volume, then plan from the measures."""
 
+import contextlib
 from dataclasses import replace
 
+from tqdm import tqdm
+
 from bigcount.blockwise.run import Runner
-from bigcount.counting.calibrate import sample_intensity
+from bigcount.counting.calibrate import DarkNucleiError, calibrate
+from bigcount.counting.diameter import refine, sampler_for
 from bigcount.counting.gan import plan_gan
 from bigcount.counting.intensity import Intensity
 from bigcount.counting.objects import measure_objects, plan_objects
-from bigcount.counting.options import Options
+from bigcount.counting.options import Options, choose_spacing
 from bigcount.counting.plan import Measures, Plan
-from bigcount.counting.readings import background_noise
+from bigcount.counting.verdict import OBJECTS_WARNING, judge
 from bigcount.counting.watershed import measure_watershed, plan_watershed
-from bigcount.geometry import Lengths, Shape
+from bigcount.geometry import Lengths, Shape, as_lengths
 from bigcount.io.volume import Volume
 
 TRIAL_BRIGHTNESS = 200
@@ -20,11 +24,26 @@ TRIAL_BRIGHTNESS = 200
 def measure(runner: Runner, volume: Volume, options: Options, diameter_voxels: Lengths | None) -> Measures:
     threshold = None if options.threshold is None else float(options.threshold)
     if options.method == "objects" or not diameter_voxels:
-        return measure_objects(runner, volume, threshold, diameter_voxels, progress=options.progress)
-    windows, intensity = sample_intensity(runner, volume, diameter_voxels, progress=options.progress)
+        measures = measure_objects(runner, volume, threshold, diameter_voxels, progress=options.progress)
+        return replace(measures, warnings=[OBJECTS_WARNING])
     if options.method == "watershed":
-        return measure_watershed(runner, volume, diameter_voxels, windows, Measures(threshold, intensity))
-    return Measures(threshold or options.weights.settings.threshold, intensity, background_noise(windows))
+        return measure_watershed(runner, volume, threshold, diameter_voxels, progress=options.progress)
+    threshold = threshold or options.weights.settings.threshold
+    sampler = sampler_for(runner, volume, options.calibrating_weights)
+    with tqdm(desc="Sampling intensities", unit=" windows", leave=False, disable=not options.progress) as bar:
+        calibration = calibrate(sampler, diameter_voxels, bar.update)
+    if calibration and not options.estimates_diameter and (refined := refine(sampler, calibration)):
+        with contextlib.suppress(DarkNucleiError):  # holes of the other size
+            calibration = calibrate(sampler, refined, lambda _: None) or calibration
+        diameter_voxels = calibration.trial.diameter
+    steps = None if options.estimates_diameter else choose_spacing(volume, options.spacing) or (1, 1, 1)
+    own = threshold if options.weights.integer else sampler.model.settings.threshold
+    warnings = judge(sampler, calibration, diameter_voxels, own, steps)
+    if not calibration:
+        return Measures(threshold, None, warnings=warnings)
+    trial = calibration.trial
+    brightness = calibration.intensity, trial.contrast or 0, trial.least_contrast
+    return Measures(threshold, *brightness, trial.blanks, trial.diameter, sampler.stripes_along, warnings)
 
 
 def plan(shape: Shape, options: Options, diameter_voxels: Lengths | None, measures: Measures) -> Plan:
@@ -33,11 +52,13 @@ def plan(shape: Shape, options: Options, diameter_voxels: Lengths | None, measur
     elif options.method == "watershed":
         planned = plan_watershed(shape, diameter_voxels, measures)
     else:
-        planned = plan_gan(shape, diameter_voxels, measures, options.weights)
+        planned = plan_gan(shape, as_lengths(measures.diameter_voxels or diameter_voxels), measures, options.weights)
     return replace(planned, is_labelled=options.labels, diameter_voxels=diameter_voxels)
 
 
 def trial_plan(shape: Shape, options: Options, diameter_voxels: Lengths | None) -> Plan:
     """Plan for nuclei of ``TRIAL_BRIGHTNESS`` on black. It takes no reading, and has the real plan's sizes."""
-    threshold = options.weights.settings.threshold if options.method == "gan" else TRIAL_BRIGHTNESS / 2
-    return plan(shape, options, diameter_voxels, Measures(threshold, Intensity(0, TRIAL_BRIGHTNESS)))
+    threshold = TRIAL_BRIGHTNESS / 2
+    if options.method == "gan":
+        threshold = options.threshold or options.weights.settings.threshold
+    return plan(shape, options, diameter_voxels, Measures(threshold, Intensity(0, TRIAL_BRIGHTNESS), TRIAL_BRIGHTNESS))

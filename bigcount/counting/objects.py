@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from bigcount.backend import Backend, is_usable
 from bigcount.blockwise.run import Reader, Runner
-from bigcount.counting.calibrate import sample_intensity
 from bigcount.counting.components import BlockCores, Cores, drop_specks, find_cores
 from bigcount.counting.levels import measure_levels
 from bigcount.counting.otsu import default_threshold
@@ -21,6 +20,7 @@ from bigcount.geometry import Box, Lengths, Shape
 from bigcount.io.volume import Volume
 
 _LEAST_VOXELS = 10
+_SMALLEST = (3, 3, 3)  # about the least object
 _INSIDE, _ON_FACE = 1, 2
 _TILE, _USUAL_BLOCK = (16, 16, 16), (128, 256, 256)
 _OTSU_WINDOWS = 128  # of the smallest size, 32³ voxels
@@ -33,11 +33,11 @@ def measure_objects(
     """The diameter only tells the search for a default threshold what to look for."""
     if threshold is not None:
         return Measures(threshold, None)
-    size = diameter_voxels or USUAL_DIAMETER
-    windows, intensity = sample_intensity(runner, volume, size, progress=progress)
-    if levels := measure_levels(runner, volume, size, windows):
-        threshold = default_threshold(sample_windows(runner, volume, (1, 1, 1), _OTSU_WINDOWS, _usable_values), levels)
-    return Measures(threshold, intensity)
+    sizes = [diameter_voxels] if diameter_voxels else [USUAL_DIAMETER, _SMALLEST]
+    if not (levels := next(filter(None, (measure_levels(runner, volume, s, progress=progress) for s in sizes)), None)):
+        return Measures(None, None)
+    sample = sample_windows(runner, volume, (1, 1, 1), _OTSU_WINDOWS, _usable_values)
+    return Measures(default_threshold(sample, levels), levels.intensity, levels.height - levels.floor)
 
 
 def plan_objects(shape: Shape, measures: Measures) -> Plan:

@@ -1,6 +1,7 @@
 """Check what the user asked for, before anything runs."""
 
 import functools
+import logging
 import math
 import numbers
 import os
@@ -21,6 +22,7 @@ from bigcount.regions.pipeline import Regions, open_regions
 
 _SMALLEST_NUCLEUS = (1, 2, 2)  # voxels
 _LARGEST_NUCLEUS = 256
+logger = logging.getLogger("bigcount")
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,11 @@ class Options:
     @functools.cached_property
     def weights(self) -> Model:
         return load_model(SHIPPED if self.model is None else Path(self.model))
+
+    @functools.cached_property
+    def calibrating_weights(self) -> Model:
+        """A generator that draws only distances cannot tell sizes, so the shipped one then calibrates."""
+        return self.weights if self.weights.integer else load_model()
 
     @functools.cached_property
     def atlas(self) -> Regions | None:
@@ -141,3 +148,13 @@ def _check_size(volume: Volume, voxels: Lengths, spacing_um: Lengths | None) -> 
                 f"{volume.name} is {size} voxels thick in {axis}, less than half a nucleus of {across:.4g}; "
                 f"give a thicker volume, or {remedy}."
             )
+
+
+def show_diameter(
+    volume: Volume, spacing_um: Lengths | None, diameter: PerAxis, *, estimated: bool
+) -> tuple[Lengths, Lengths]:
+    """Check and log a diameter, and return it in the spacing's units and in voxels."""
+    lengths, voxels = check_diameter(volume, spacing_um, diameter)
+    in_um = f"{show(lengths)} µm, or " if spacing_um else ""
+    logger.info("Diameter  %s%s voxels%s", in_um, show(voxels), " (estimated)" * estimated)
+    return lengths, voxels

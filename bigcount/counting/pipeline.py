@@ -27,6 +27,7 @@ from bigcount.counting.sensitivity import sensitivity
 from bigcount.counting.steps import Steps
 from bigcount.counting.summary import describe_count
 from bigcount.counting.table import Table
+from bigcount.counting.verdict import nothing_found
 from bigcount.counting.workforce import Workforce, input_block
 from bigcount.errors import BigcountError, FatalError
 from bigcount.geometry import Lengths, PerAxis, show
@@ -120,19 +121,23 @@ def _find(steps: Steps, spacing_um: Lengths | None, estimate: PerAxis | None) ->
     force.cut(trial, volume, options.block_shape)  # what cannot fit is refused before the survey
     measures = steps.measure(voxels)
     plan = methods.plan(volume.shape, options, voxels, measures)
-    if not plan.finder:
-        hint = "check --diameter and --channel" + ", or pass --threshold" * (options.method != "gan")
-        logger.warning("Nothing of this size stands out from the noise in %s; %s.", volume.name, hint)
-
     work = repr((steps.setting, plan))
     saved = Saved(output.work, work, steps.stamp) if output else None
-    tiling = force.cut(trial, volume, options.block_shape, saved.block_shape() if saved else None)
+    if measures.diameter_voxels and tuple(measures.diameter_voxels) != voxels:
+        logger.info("Fitted    %s voxels, which the nuclei measure", show(measures.diameter_voxels))
+    if measures.stripes_along:
+        logger.info("Stripes   along %s, which are divided out", "zyx"[measures.stripes_along])
+    tiling = force.cut(
+        plan if plan.finder else trial, volume, options.block_shape, saved.block_shape() if saved else None
+    )
     maps, lineage = (_open_maps(saved, tiling), Lineage(tiling.grid)) if saved and options.labels else (None, None)
     rows, reused = steps.find_rows(plan, tiling, saved, maps, lineage)
     table = Table(rows, volume.shape, spacing_um, voxels, volume.origin)
-
-    if plan.finder and not len(table):
-        logger.warning("%s has no nucleus of this size; if you see some, check --diameter.", volume.name)
+    warnings = list(measures.warnings)
+    if not len(table):
+        warnings.append(nothing_found(options.method, has_threshold=options.threshold is not None))
+    for warning in warnings:
+        logger.warning("%s: %s", volume.name, warning)
 
     labelled = None
     if output and maps and lineage:
@@ -151,11 +156,15 @@ def _find(steps: Steps, spacing_um: Lengths | None, estimate: PerAxis | None) ->
         **describe_count(table, volume),
         "diameter": lengths and list(lengths),
         "diameter_voxels": voxels and list(voxels),
+        "diameter_fitted_voxels": measures.diameter_voxels and list(measures.diameter_voxels),
         "diameter_estimated": options.estimates_diameter,
         "method": options.method,
         "threshold": measures.threshold,
         "model": options.model_summary,
         "intensity": measures.intensity and asdict(measures.intensity),
+        "contrast": measures.contrast if measures.intensity else None,
+        "stripes_along": "zyx"[measures.stripes_along] if measures.stripes_along else None,
+        "warnings": warnings,
         "table": TABLES[options.table],
         "labels": options.labels,
         "regions": placed and placed.summary,

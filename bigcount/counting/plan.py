@@ -20,9 +20,13 @@ class Measures:
     """What samples of a volume settled. It is kept for a later run."""
 
     threshold: float | None
-    intensity: Intensity | None  #: None if nothing stands out from the noise
-    noise: Sequence[Sequence[float]] = ((0.0,), (0.0,))  #: as ``readings.background_noise`` gives it
-    ground: float = 0.0  #: the watershed's level around the nuclei
+    intensity: Intensity | None  #: None if no nucleus stands out
+    contrast: float = 0.0  #: a typical nucleus's height over its own surroundings
+    least_contrast: float = 0.0  #: what is fainter is texture
+    blanks: Sequence[float] = ()  #: values that a mask or a margin has left, and that are no data
+    diameter_voxels: Sequence[float] | None = None  #: what the generator is told, which may correct a given one
+    stripes_along: int | None = None  #: the axis of stripes that are divided out
+    warnings: Sequence[str] = ()  #: why the count may be wrong
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Measures:
@@ -36,6 +40,7 @@ class Growth:
     level: float  #: of the map, above which the foreground lies
     reach: float  #: from a core, in voxels of the method's grid
     is_widened: bool = False  #: whether the map is first carried one voxel outward
+    follows_votes: bool = False  #: whether the reach is from the centre that a voxel votes for, and not from the voxel
 
 
 class Finder(Protocol):

@@ -1,10 +1,10 @@
-"""Run the generator over a block."""
+"""Run a generator over a block of the model's grid."""
+
+from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -13,121 +13,139 @@ from torch.nn.functional import max_pool3d
 from torch.utils.dlpack import from_dlpack
 
 from bigcount.backend import Array, Backend
-from bigcount.blockwise.run import Reader
-from bigcount.counting.cover import cover
+from bigcount.counting.components import BlockCores, find_cores
 from bigcount.counting.intensity import SATURATED, Intensity
-from bigcount.counting.scale import Scale, resampled_slabs, slabs
+from bigcount.counting.lighting import REACH, Lighting
 from bigcount.geometry import Box, Shape
-from bigcount.networks.generator import Generator
-from bigcount.networks.integer import INPUT_STEP, IntegerGenerator, to_bytes, unfold
+from bigcount.networks.distance_only import DistanceGenerator
+from bigcount.networks.generator import CELL, HEADS, OUTPUT_ZERO
+from bigcount.networks.integer import Held, IntegerGenerator, in_cells, unfold_bytes
 from bigcount.networks.weights import Model
 
-# What the integer generator takes at a time: little enough for a CPU's cache, and enough to fill a GPU.
-_RUN_VOXELS = {"cpu": 2**20, "cuda": 2**23}
-Network = TypeVar("Network")
+#: The distance, from 0 to 1, that each byte of a distance map stands for.
+DISTANCES = 1 / (1 + np.exp((OUTPUT_ZERO - np.arange(256)) * HEADS["distance"].step))
+CONTRAST_STEP = 1 / 1024  #: of a typical nucleus's contrast
+_HIGHEST = 1000  # times that contrast; which keeps sums exact
+_VOTE_PARTS = round(1 / HEADS["votes"].step)  # of a voxel
 
 
-def seen_from(block: Box, model: Model, scale: Scale) -> Box:
+def level_of(threshold: float) -> int:
+    """Return the byte above which a distance map exceeds ``threshold``."""
+    return int(np.clip(np.searchsorted(DISTANCES, threshold) - 1, 0, 254))
+
+
+def seen_from(block: Box, model: Model, shape: Shape) -> Box:
     """Return the voxels of the model's grid that can affect a block."""
-    return block.grow(model.generator.halo).intersect(Box.of(scale.model_shape))
-
-
-def predict(
-    backend: Backend, read: Reader, block: Box, *, model: Model, scale: Scale, intensity: Intensity, tile: Shape
-) -> Array:
-    """Return a block's distance map as uint8, on the backend's device."""
-    seen = seen_from(block, model, scale)
-    image = resampled_slabs(backend, read, scale, seen)
-    return draw(backend, image, seen, block, model=model, intensity=intensity, tile=tile)
-
-
-def draw(
-    backend: Backend,
-    resampled: Iterable[tuple[Box, Array]],
-    seen: Box,
-    block: Box,
-    *,
-    model: Model,
-    intensity: Intensity,
-    tile: Shape,
-    mask: Array | None = None,
-) -> Array:
-    """As ``predict``, from parts that make up ``seen``, which it overwrites. Beyond them the model sees 0.
-
-    Where there is a ``mask`` of the block, the map is 0 outside it.
-    """
-    # Workers run side by side, and a convolution's last bits may depend on its thread count.
-    torch.set_num_threads(1)
-    image = _Image(from_dlpack(backend.xp.empty(seen.shape, np.uint8 if model.integer else np.float32)), seen)
-    for part, values in resampled:
-        scaled = intensity.apply(from_dlpack(values))
-        image.voxels[part.within(seen)] = to_bytes(scaled.mul_(1 / INPUT_STEP)) if model.integer else scaled
-
-    # On average, a layer computes a third of the halo.
-    parts = [block] if mask is None else [b.shift(block.start) for b in cover(backend, mask, model.generator.halo // 3)]
-    tiles = [whole for whole in block.snap(tile).split(tile) if any(whole.intersect(part).size for part in parts)]
-    drawn = _in_integers(model, image, parts) if model.integer else _in_floats(model, image, tiles)
-    distance = from_dlpack(backend.xp.zeros(block.shape, np.uint8))
-    for box, levels in drawn:
-        distance[box.intersect(block).within(block)] = levels[box.intersect(block).within(box)]
-    if image.voxels.amax() > (saturated := 254 if model.integer else SATURATED):
-        for whole in tiles:
-            with_halo, part = whole.grow(model.generator.halo), whole.intersect(block)
-            if (too_bright := image.cut(with_halo) > saturated).any():
-                glare = _glare(too_bright, model.settings.diameter)
-                distance[part.within(block)].masked_fill_(glare[part.within(with_halo)], 0)
-    if model.settings.ceiling <= 255:
-        distance.masked_fill_(distance >= model.settings.ceiling, 0)
-    return backend.xp.from_dlpack(distance if mask is None else distance.mul_(from_dlpack(mask).view(torch.uint8)))
-
-
-def drawing_bytes(model: Model, seen: Box, block: Box, tile: Shape) -> int:
-    """Return the most that ``draw`` holds, with a mask."""
-    with_halo = Box.of(tile).grow(model.generator.halo).size
-    if not model.integer:
-        return 4 * seen.size + 3 * block.size + model.generator.bytes_per_voxel * with_halo
-    run = min(seen.size, max(_RUN_VOXELS["cpu"], 8 * math.prod(seen.shape[1:])))
-    return seen.size + 3 * block.size + max(2 * model.generator.bytes_per_voxel * run, 16 * with_halo)
+    halo = model.generator.halo + (REACH if model.integer else 0)
+    return block.grow(halo).snap((CELL,) * 3).intersect(Box.of(shape))
 
 
 @dataclass(frozen=True, eq=False)
-class _Image:
-    voxels: Tensor
-    box: Box
+class Prediction:
+    """What a generator drew in a block, as bytes on the backend's device."""
 
-    def cut(self, box: Box) -> Tensor:
-        """Return any box, with 0 where nothing is known."""
-        if (known := box.intersect(self.box)) == box:
-            return self.voxels[box.within(self.box)]
-        voxels = self.voxels.new_zeros(box.shape)
-        if known.size:
-            voxels[known.within(box)] = self.voxels[known.within(self.box)]
-        return voxels
+    block: Box
+    distance: Array  #: of the block's shape; see ``DISTANCES``
+    #: The other heads, (z, y, x, channels) on the block's cells. Empty where a generator has none.
+    heads: dict[str, Array] = field(default_factory=dict)
+    #: Takes the positions of voxels, and gives their heights over the ground, in ``CONTRAST_STEP``.
+    heights: Callable[[list[Array]], Array] = lambda _: 0
+
+    def cores(self, backend: Backend, level: int, shape: Shape, body: Array | None = None) -> BlockCores:
+        """Find the cores above ``level``. Where the generator votes, they are centred on their mean vote.
+
+        Their ``means`` are then the three sizes in the steps of that head, and the contrast in ``CONTRAST_STEP``.
+        Without votes there are none.
+        """
+        if not self.heads:
+            return find_cores(backend, self.distance, level, self.block, shape, body)
+        return find_cores(backend, self.distance, level, self.block, shape, body, self._summands)
+
+    def inside(self, backend: Backend) -> Array:
+        """Return, for each voxel, a byte that is above ``OUTPUT_ZERO`` within a nucleus."""
+        return backend.xp.from_dlpack(unfold_bytes(from_dlpack(self.heads["inside"])))
+
+    def votes(self, position: list[Array]) -> list[Array]:
+        """Return the way from voxels of the volume to their nuclei's centres, in ``HEADS["votes"].step`` voxels."""
+        z, y, x = ((along & 2) >> 1 for along in position)
+        first = self._cell(position) * HEADS["votes"].width + 12 * z + 6 * y + 3 * x
+        # A vote starts from the middle of 2³ voxels.
+        starts = (_VOTE_PARTS // 2 - _VOTE_PARTS * (along & 1) - OUTPUT_ZERO for along in position)
+        return [start + self.heads["votes"].ravel()[first + axis] for axis, start in enumerate(starts)]
+
+    def _summands(self, position: list[Array]) -> list[Array]:
+        centres = [_VOTE_PARTS * along + way for along, way in zip(position, self.votes(position), strict=True)]
+        first = 3 * self._cell(position)
+        sizes = [self.heads["sizes"].ravel()[first + axis].astype(np.int32) - OUTPUT_ZERO for axis in range(3)]
+        return [_VOTE_PARTS, *centres, *(_VOTE_PARTS * value for value in (*sizes, self.heights(position)))]
+
+    def _cell(self, position: list[Array]) -> Array:
+        z, y, x = ((along - start) // CELL for along, start in zip(position, self.block.start, strict=True))
+        _, height, width = in_cells(self.block).shape
+        return (z * height + y) * width + x
 
 
-def _in_integers(model: Model, image: _Image, parts: list[Box]) -> Iterator[tuple[Box, Tensor]]:
-    """Exact arithmetic gives the same map in boxes of any shape."""
-    halo, stride = model.generator.halo, model.generator.stride
-    for part in parts:
-        whole = part.snap((stride,) * 3)
-        with_halo = whole.grow(halo)
-        plane = math.prod(with_halo.shape[1:])
-        runs = slabs(with_halo, max(_RUN_VOXELS[image.voxels.device.type] // plane // stride, 2) * stride * plane)
-        z = whole.start[0]
-        for logits in _integers_on(model, image.voxels.device)(map(image.cut, runs)):
-            levels = unfold(_levels(logits))[..., 0]
-            yield Box.spanning([(z, z := z + len(levels)), *whole.spans[1:]]), levels
+def predict(
+    backend: Backend,
+    model: Model,
+    image: Array,
+    lighting: Lighting,
+    contrast: float,
+    *,
+    seen: Box,
+    block: Box,
+    shape: Shape,
+    parts: list[Box] | None = None,
+    outlines: bool = False,
+) -> Prediction:
+    """Run a voting generator on a ``block`` of whole cells, or on some ``parts`` of it and leave the rest 0.
+
+    ``image`` holds the box ``seen`` of a volume of ``shape``. Exact arithmetic gives the same bytes in any box.
+    """
+    torch.set_num_threads(1)  # workers run side by side
+    xp, cells = backend.xp, in_cells(block)
+    names = [name for name in HEADS if outlines or name != "inside"]
+    heads = {name: from_dlpack(xp.zeros((*cells.shape, HEADS[name].width), np.uint8)) for name in names}
+    for part in [block] if parts is None else parts:
+        needed = part.grow(model.generator.halo).intersect(seen)
+        scaled = from_dlpack(lighting.to_bytes(backend, image, contrast, needed.shift(np.negative(seen.start))))
+        for name, values in _integers_on(model, scaled.device)(Held(scaled, needed), part, shape, names).items():
+            heads[name][in_cells(part).within(cells)] = values
+
+    def heights(position: list[Array]) -> Array:
+        z, y, x = (along - start for along, start in zip(position, seen.start, strict=True))
+        over = (image[z, y, x] - lighting.ground[z // CELL, y // CELL, x // CELL]) / np.float32(contrast)
+        return xp.rint(over.clip(0, _HIGHEST) / np.float32(CONTRAST_STEP)).astype(np.int32)
+
+    distance = xp.from_dlpack(_under_ceiling(unfold_bytes(heads.pop("distance")), model))
+    return Prediction(block, distance, {name: xp.from_dlpack(each) for name, each in heads.items()}, heights)
 
 
-def _in_floats(model: Model, image: _Image, tiles: Iterable[Box]) -> Iterator[tuple[Box, Tensor]]:
-    """A float's last bits depend on the shape that it is computed in, so only whole tiles are drawn."""
-    for whole in tiles:
-        if (voxels := image.cut(whole.grow(model.generator.halo))).amax() > 0:
-            yield whole, _levels(_floats_on(model, voxels.device)(voxels.contiguous()[None])[0])
+def predict_in_floats(
+    backend: Backend, model: Model, image: Array, intensity: Intensity, *, seen: Box, block: Box, tiles: list[Box]
+) -> Prediction:
+    """Run a generator that draws only distances on some tiles of a block. ``image`` is overwritten.
+
+    A float's last bits depend on the shape that it is computed in, so tiles are whole, even beyond the volume.
+    """
+    torch.set_num_threads(1)  # and on the number of threads
+    held = Held(intensity.apply(from_dlpack(image)), seen)
+    distance = from_dlpack(backend.xp.zeros(block.shape, np.uint8))
+    for tile in tiles:
+        with_halo, part = tile.grow(model.generator.halo), tile.intersect(block)
+        voxels = held.cut(with_halo).contiguous()
+        logits = _floats_on(model, voxels.device)(voxels[None])["distance"][0, *part.within(tile), 0]
+        levels = logits.div_(HEADS["distance"].step).add_(OUTPUT_ZERO).round_().clamp_(0, 255)
+        if (too_bright := voxels > SATURATED).any():
+            levels.masked_fill_(_glare(too_bright, model.settings.diameter)[part.within(with_halo)], 0)
+        distance[part.within(block)] = levels
+    return Prediction(block, backend.xp.from_dlpack(_under_ceiling(distance, model)))
 
 
-def _levels(logits: Tensor) -> Tensor:
-    return to_bytes(logits.sigmoid_().mul_(255))
+def _under_ceiling(distance: Tensor, model: Model) -> Tensor:
+    """Apply the upper bound of Han et al.'s equation 6."""
+    ceiling = model.settings.ceiling
+    return distance if ceiling > 255 else distance.masked_fill_(distance > level_of((ceiling - 0.5) / 255), 0)
 
 
 def _glare(saturated: Tensor, diameter: float) -> Tensor:
@@ -149,18 +167,22 @@ def _glare(saturated: Tensor, diameter: float) -> Tensor:
 @functools.lru_cache(maxsize=2)
 def _integers_on(model: Model, device: torch.device) -> IntegerGenerator:
     assert model.integer
-    return _ready(model.integer.to(device), device)
+    network = model.integer.to(device)
+    _settle(device)
+    return network
 
 
 @functools.lru_cache(maxsize=2)
-def _floats_on(model: Model, device: torch.device) -> Generator:
-    return _ready(model.generator.for_tiles().to(device), device)
+def _floats_on(model: Model, device: torch.device) -> DistanceGenerator:
+    assert isinstance(model.generator, DistanceGenerator)
+    network = model.generator.for_tiles().to(device)
+    _settle(device)
+    return network
 
 
-def _ready(network: Network, device: torch.device) -> Network:
+def _settle(device: torch.device) -> None:
     if device.type == "cuda":
         # Left to choose by timing, cuDNN may pick another algorithm in each worker.
         torch.backends.cudnn.benchmark = False
         torch.backends.cudnn.deterministic = True
         torch.cuda.synchronize()  # other threads use the weights on other streams
-    return network

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,11 +23,13 @@ class Scale:
 
     input_shape: Shape
     model_shape: Shape
+    blanks: tuple[float, ...] = ()  #: input values that are no data, as NaN and infinite ones always are
 
     @classmethod
-    def fit(cls, shape: Shape, diameter_voxels: Lengths, model_diameter: float) -> Scale:
-        sizes = zip(shape, diameter_voxels, strict=True)
-        return cls(shape, as_shape(max(round(size * model_diameter / across), 1) for size, across in sizes))
+    def fit(cls, shape: Shape, diameter_voxels: Lengths, model_diameter: float, cell: int = 1) -> Scale:
+        """Choose the grid of whole cells on which nuclei come nearest to ``model_diameter``."""
+        cells = np.rint(np.multiply(shape, model_diameter) / diameter_voxels / cell)
+        return cls(shape, as_shape(cell * cells.clip(1)))
 
     @property
     def step(self) -> Lengths:
@@ -61,19 +63,14 @@ class Scale:
         return np.clip(voxels, 0, self.input_shape[axis] - 1), (weights / sum(weights)).astype(np.float32)
 
 
-def resample(backend: Backend, voxels: Array, scale: Scale) -> Array:
-    for axis in (1, 2, 0):
-        voxels = backend.mixer(*scale.taps(axis, Box.of(scale.model_shape)), axis)(voxels)
-    return voxels
-
-
-def regrid(voxels: NDArray[np.float32], shape: Shape) -> NDArray[np.float32]:
-    """Resample a whole array on the CPU."""
-    return np.asarray(resample(get_backend("cpu"), voxels, Scale(as_shape(voxels.shape), shape)))
+def regrid(voxels: NDArray[Any], shape: Shape, blanks: tuple[float, ...] = ()) -> NDArray[np.float32]:
+    """Resample a whole array on the CPU, as ``read_resampled`` does."""
+    scale = Scale(as_shape(voxels.shape), shape, blanks)
+    return np.asarray(read_resampled(get_backend("cpu"), lambda box: voxels[box.slices], scale, Box.of(shape)))
 
 
 def read_resampled(backend: Backend, read: Reader, scale: Scale, box: Box) -> Array:
-    """Return a box of the model's grid as float32. Voxels that are NaN or infinite are left out of each mean."""
+    """Return a box of the model's grid as float32. Missing voxels are left out of each mean, or give ``-inf``."""
     image = backend.xp.empty(box.shape, np.float32)
     for part, values in resampled_slabs(backend, read, scale, box):
         image[part.within(box)] = values
@@ -131,6 +128,9 @@ def _resample_planes(backend: Backend, read: Reader, scale: Scale, box: Box) -> 
         voxels = xp.asarray(read(slab))
         for part in slabs(slab, backend.batch_voxels * min(math.prod(scale.step[1:]), 1)):
             values, missing = voxels[part.within(slab)], None
-            if values.dtype.kind == "f" and not (usable := is_usable(values)).all():
+            usable = is_usable(values) if values.dtype.kind == "f" else None
+            for blank in scale.blanks:
+                usable = values != blank if usable is None else usable & (values != blank)
+            if usable is not None and not usable.all():
                 values, missing = xp.where(usable, values, 0), along_x(along_y((~usable).astype(np.float32)))
             yield _Planes(*part.spans[0], along_x(along_y(values.astype(np.float32))), missing)

@@ -17,16 +17,17 @@ import numpy as np
 from bigcount.backend import Backend, Device, get_backend
 from bigcount.blockwise.run import Reader
 from bigcount.counting import methods
-from bigcount.counting.components import BlockCores, Cores, find_cores
+from bigcount.counting.components import NO_BLOCK_CORES, BlockCores, Cores
+from bigcount.counting.gan import Gan
 from bigcount.counting.intensity import Intensity
 from bigcount.counting.options import Options
 from bigcount.counting.plan import Finder, Measures
-from bigcount.counting.predict import draw, seen_from
-from bigcount.counting.scale import Scale, resampled_slabs
+from bigcount.counting.predict import level_of
+from bigcount.counting.scale import Scale
 from bigcount.counting.workforce import Workforce
 from bigcount.geometry import Box, Lengths, Shape, as_shape
 from bigcount.io.volume import Volume
-from bigcount.networks.weights import Model
+from bigcount.networks.generator import CELL
 from bigcount.report.rows import Lowest, Parts, inside, points_of, with_lots
 
 # On a method's grid: the usual side of a cell, and a margin that holds the cores centred in it.
@@ -48,7 +49,7 @@ def sensitivity(
 ) -> dict[str, Any] | None:
     """Return ``thresholds`` and the count's ``ratios`` at them, or None where nothing was found.
 
-    ``near`` indexes the run's threshold and its neighbours. The sample is of ``nuclei`` in so many ``places``.
+    The sample is of ``nuclei`` in so many ``places``.
     """
     plan = methods.plan(volume.shape, options, diameter_voxels, measures)
     if not plan.finder or measures.threshold is None:
@@ -57,26 +58,27 @@ def sensitivity(
     draws = _draw_cells(parts, volume.origin, plan.scale, side)
     thresholds = _thresholds(options.method, measures.threshold, measures.intensity)
     used = thresholds.index(measures.threshold)
-    sweep: _Baseline | _Learned
-    if options.method == "gan" and measures.intensity:
-        sweep = _Learned(options.weights, plan.scale, measures.intensity, thresholds)
-    else:
-        plans = (
-            methods.plan(volume.shape, options, diameter_voxels, replace(measures, threshold=t)) for t in thresholds
-        )
-        sweep = _Baseline([each.finder for each in plans if each.finder], options.method == "objects")
+    plans = (methods.plan(volume.shape, options, diameter_voxels, replace(measures, threshold=t)) for t in thresholds)
+    finders = [each.finder for each in plans if each.finder]
+    sweep = (
+        _Learned(plan.finder, thresholds)
+        if isinstance(plan.finder, Gan)
+        else _Baseline(finders, options.method == "objects")
+    )
 
     blocks = {cell: sweep.align(cell.grow(margin)).intersect(Box.of(plan.scale.model_shape)) for cell in draws}
     pieces = (((cell, block), [sweep.source(block)]) for cell, block in blocks.items())
     found = dict(force.runner.map(volume, functools.partial(_find, sweep, force.device), pieces))
-    counts = {cell: [_count(plan.finder, cores, cell) for cores in found[cell, blocks[cell]]] for cell in draws}
+    counts = {
+        cell: [_count(finder, cores, cell) for finder, cores in zip(finders, found[cell, block], strict=True)]
+        for cell, block in blocks.items()
+    }
     if not (cells := [cell for cell in draws if counts[cell][used]]):
         return None
     ratios = [np.divide(counts[cell], counts[cell][used]) for cell in cells]
     return {
         "thresholds": thresholds,
         "ratios": np.average(ratios, axis=0, weights=[draws[cell] for cell in cells]).tolist(),
-        "near": list(range(len(thresholds)))[max(used - 1, 0) : used + 2],
         "nuclei": sum(counts[cell][used] for cell in cells),
         "places": len(cells),
     }
@@ -86,28 +88,19 @@ def sensitivity(
 class _Learned:
     """One run of the generator serves all thresholds."""
 
-    model: Model
-    scale: Scale
-    intensity: Intensity
+    finder: Gan
     thresholds: list[float]
 
     def align(self, block: Box) -> Box:
-        """The generator gives the count's own map only on the grid of its strides."""
-        return block.snap(as_shape([self.model.generator.stride] * 3))
+        """The generator works on whole cells, and in floats on whole tiles."""
+        return block.snap((CELL,) * 3 if self.finder.model.integer else self.finder.tile)
 
     def source(self, block: Box) -> Box:
-        return self.scale.source(seen_from(block, self.model, self.scale))
+        return self.finder.source(block)
 
     def find(self, backend: Backend, block: Box, read: Reader) -> Iterator[BlockCores]:
-        seen = seen_from(block, self.model, self.scale)
-        # Seen from its own corner, the block is a single tile.
-        around, own = seen.shift(np.negative(block.start)), Box.of(block.shape)
-        slabs = resampled_slabs(backend, read, self.scale, seen)
-        image = ((part.shift(np.negative(block.start)), values) for part, values in slabs)
-        distance = draw(
-            backend, image, around, own, model=self.model, intensity=self.intensity, tile=self.align(own).shape
-        )
-        return (find_cores(backend, distance, int(t * 255), block, self.scale.model_shape) for t in self.thresholds)
+        drawn, shape = self.finder.predict(backend, block, read), self.finder.scale.model_shape
+        return (drawn.cores(backend, level_of(t), shape) if drawn else NO_BLOCK_CORES for t in self.thresholds)
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,12 @@ from bigcount.blockwise.task import release
 from bigcount.blockwise.tiling import Tiling
 from bigcount.converting.staging import staged
 from bigcount.counting import methods
-from bigcount.counting.calibrate import find_diameter, show_diameter
 from bigcount.counting.components import BlockCores
+from bigcount.counting.diameter import find_diameter
 from bigcount.counting.labels.maps import Maps
 from bigcount.counting.lineage import Lineage
 from bigcount.counting.merge import merge_cores
-from bigcount.counting.options import Options
+from bigcount.counting.options import Options, show_diameter
 from bigcount.counting.plan import Finder, Measures, Plan
 from bigcount.counting.table import to_rows
 from bigcount.counting.workforce import Workforce, library_versions, require_same
@@ -57,14 +57,18 @@ class Steps:
         folder = self.output.work if self.output else Path(self.stack.enter_context(tempfile.TemporaryDirectory()))
         return self.stack.enter_context(staged(self.force.runner, self.volume, folder, progress=self.options.progress))
 
-    def diameter(self, spacing_um: Lengths | None, estimate: PerAxis | None) -> tuple[Lengths | None, Lengths | None]:
+    def diameter(self, spacing_um: Lengths | None, shared: PerAxis | None) -> tuple[Lengths | None, Lengths | None]:
+        """Return the diameter in the spacing's units and in voxels. A batch's ``shared`` one stands if it fits."""
         options, runner = self.options, self.force.runner
-        diameter = options.diameter if options.diameter is not None else estimate
-        if diameter is None and options.estimates_diameter:
+        diameter = options.diameter
+        if options.estimates_diameter:
+            model = options.calibrating_weights
             diameter = self.remember(
                 "diameter",
-                (options.weights, spacing_um),
-                lambda: find_diameter(runner, self.readable, options.weights, spacing_um, progress=options.progress),
+                (model, spacing_um, shared),
+                lambda: find_diameter(
+                    runner, self.readable, model, spacing_um, progress=options.progress, shared=shared
+                ),
             )
         if diameter is None:
             return None, None
@@ -75,7 +79,14 @@ class Steps:
         measures = Measures.from_dict(
             self.remember(
                 "measures",
-                (options.method, options.threshold, options.model_summary, diameter_voxels),
+                (
+                    options.method,
+                    options.threshold,
+                    options.model_summary,
+                    options.diameter,
+                    options.spacing,
+                    diameter_voxels,
+                ),
                 lambda: asdict(methods.measure(self.force.runner, self.readable, options, diameter_voxels)),
             )
         )

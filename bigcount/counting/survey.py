@@ -1,7 +1,6 @@
-"""Draw the sample of windows from which a volume's intensity scale and default threshold are found.
+"""Look through windows of a volume for the places that are worth a closer look.
 
-The windows and their order follow from the volume's shape and the nucleus size alone, never from chunks or
-blocks. The sample grows only while it has met too few nuclei.
+The windows and their order follow from the volume's shape and the nucleus size alone, never from chunks or blocks.
 """
 
 import functools
@@ -15,14 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bigcount.blockwise.run import Reader, Runner
-from bigcount.counting.readings import Window, blobs_in, examine
+from bigcount.counting.spots import SPOT, find_spots
 from bigcount.geometry import Box, Lengths, Shape, as_shape
 from bigcount.io.volume import Volume
 
 USUAL_DIAMETER = (8, 12, 12)  # voxels; a survey at this size also meets far smaller and larger nuclei
 _FIRST_ROUND, _LARGEST_ROUND = 32, 4096  # windows
-_ENOUGH_BLOBS = 200
-_ENOUGH_WINDOWS = 1024  # for a sample that has met any blob at all
+_ENOUGH_SPOTS, _MOST_SPOTS = 64, 4096
+_ENOUGH_WINDOWS = 1024  # for a sample that has met any clear spot
 _HURRIED_WINDOWS = 256
 _TASK_VOXELS = 2**24
 
@@ -32,45 +31,40 @@ Look = Callable[[NDArray[Any], Box], Seen]  # takes a window's voxels and its pl
 
 def survey(
     runner: Runner, volume: Volume, diameter: Lengths, advance: Callable[[int], object], *, hurry: bool = False
-) -> list[Window]:
-    """Return the sample. It holds no blob only if nothing stands out from the noise, or in a ``hurry``."""
+) -> Iterator[NDArray[np.void]]:
+    """Yield the strongest spots so far, once enough of them are clear, and again whenever the sample has doubled.
+
+    The caller stops when it has found nuclei. Otherwise the whole volume is searched, except in a ``hurry``.
+    """
     if volume.is_blank():
-        return []
-    sample: dict[Box, Window] = {}
-    seen = 0
+        return
+    spots, seen, due = np.empty(0, SPOT), 0, 0
     for boxes in _rounds(volume.shape, diameter):
-        for windows in _visit(runner, volume, boxes, functools.partial(_examine, diameter)):
-            sample |= {box: window for box, window in windows.items() if window}
-            advance(len(windows))
+        spots = np.concatenate([spots, *look_at(runner, volume, boxes, functools.partial(find_spots, diameter))])
+        spots = spots[np.argsort(-spots["contrast"], kind="stable")[:_MOST_SPOTS]]
         seen += len(boxes)
-        blobs = len(blobs_in(list(sample.values())))
-        if blobs >= (1 if seen >= _ENOUGH_WINDOWS else _ENOUGH_BLOBS) or (hurry and seen >= _HURRIED_WINDOWS):
+        advance(len(boxes))
+        if hurry and seen >= _HURRIED_WINDOWS:
             break
-        if not blobs and len(sample) > _LARGEST_ROUND:
-            sample.clear()
-    return [sample[box] for box in sorted(sample)]
+        if seen >= due and spots["is_clear"].sum() >= (1 if seen >= _ENOUGH_WINDOWS else _ENOUGH_SPOTS):
+            yield spots
+            due = 2 * seen
+    if len(spots) and due != 2 * seen:
+        yield spots
 
 
 def sample_windows(runner: Runner, volume: Volume, diameter: Lengths, count: int, look: Look[Seen]) -> list[Seen]:
     """Return what ``look`` makes of the survey's first ``count`` windows."""
     boxes = list(itertools.islice(itertools.chain.from_iterable(_rounds(volume.shape, diameter)), count))
-    return _look_at(runner, volume, boxes, look)
+    return look_at(runner, volume, boxes, look)
 
 
-def examine_around(runner: Runner, volume: Volume, diameter: Lengths, places: list[NDArray[Any]]) -> list[Window]:
-    """Examine a window that is centred on each of ``places``."""
-    reach = np.maximum(np.multiply(diameter, 2), 16)
-    boxes = sorted({Box(as_shape(at - reach), as_shape(at + reach)).intersect(Box.of(volume.shape)) for at in places})
-    return [window for window in _look_at(runner, volume, boxes, functools.partial(_examine, diameter)) if window]
-
-
-def _look_at(runner: Runner, volume: Volume, boxes: list[Box], look: Look[Seen]) -> list[Seen]:
-    seen = {box: value for windows in _visit(runner, volume, boxes, look) for box, value in windows.items()}
+def look_at(runner: Runner, volume: Volume, boxes: list[Box], look: Look[Seen]) -> list[Seen]:
+    """Return what ``look`` makes of each window, on the workers."""
+    tasks = _tasks(boxes, volume.chunks, runner.slots)
+    done = runner.map(volume, functools.partial(_look_at_all, look), tasks)
+    seen = {box: value for _, windows in done for box, value in windows.items()}
     return [seen[box] for box in boxes]
-
-
-def _examine(diameter: Lengths, voxels: NDArray[Any], window: Box) -> Window | None:
-    return examine(voxels, diameter, window.start)
 
 
 def survey_bytes(shape: Shape, diameter: Lengths, itemsize: int) -> int:
@@ -107,11 +101,6 @@ def _rounds(shape: Shape, diameter: Lengths) -> Iterator[list[Box]]:
 
 
 Reads = dict[Box, list[Box]]  # a box to read, and the windows in it
-
-
-def _visit(runner: Runner, volume: Volume, boxes: list[Box], look: Look[Seen]) -> Iterator[dict[Box, Seen]]:
-    tasks = _tasks(boxes, volume.chunks, runner.slots)
-    return (windows for _, windows in runner.map(volume, functools.partial(_look_at_all, look), tasks))
 
 
 def _tasks(boxes: list[Box], chunks: Shape, slots: int) -> Iterator[tuple[Reads, list[Box]]]:

@@ -8,7 +8,7 @@ on which nuclei are round and ``_DIAMETER`` wide; resampling onto it takes care 
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,6 @@ from bigcount.counting.components import NO_BLOCK_CORES, BlockCores, Cores, find
 from bigcount.counting.levels import measure_levels
 from bigcount.counting.otsu import default_threshold
 from bigcount.counting.plan import Growth, Measures, Plan
-from bigcount.counting.readings import Window
 from bigcount.counting.scale import Scale, read_resampled, reading_bytes
 from bigcount.counting.survey import sample_windows
 from bigcount.geometry import Box, Lengths, Shape, as_shape
@@ -41,24 +40,22 @@ _OTSU_WINDOWS = 32
 
 
 def measure_watershed(
-    runner: Runner, volume: Volume, diameter: Lengths, windows: list[Window], measures: Measures
+    runner: Runner, volume: Volume, threshold: float | None, diameter: Lengths, *, progress: bool
 ) -> Measures:
-    """Add the ground and the default threshold to what the survey's ``windows`` gave."""
-    if not measures.intensity:
-        return measures
-    levels = measure_levels(runner, volume, diameter, windows)
-    ground, threshold = levels.ground if levels else measures.intensity.background, measures.threshold
-    if threshold is None and levels:
-        look = functools.partial(_filtered_values, diameter, ground)
+    """Find the level around the nuclei and, unless one is given, the threshold."""
+    if not (levels := measure_levels(runner, volume, diameter, progress=progress)):
+        return Measures(threshold, None)
+    if threshold is None:
+        look = functools.partial(_filtered_values, diameter, levels.ground)
         threshold = default_threshold(sample_windows(runner, volume, diameter, _OTSU_WINDOWS, look), levels)
-    return replace(measures, threshold=threshold, ground=ground)
+    return Measures(threshold, levels.intensity, levels.height - levels.floor)
 
 
 def plan_watershed(shape: Shape, diameter: Lengths, measures: Measures) -> Plan:
     scale = Scale.fit(shape, diameter, _DIAMETER)
     finder = None
     if measures.intensity and measures.threshold is not None:
-        finder = _Watershed(scale, measures.ground, measures.threshold)
+        finder = _Watershed(scale, measures.intensity.background, measures.threshold)
     return Plan(scale, choose_tile(scale.model_shape, scale.step, 1), finder, Growth(127, _DIAMETER))
 
 

@@ -1,95 +1,105 @@
-"""The counting generators: an image in, the logits of its distance map out."""
+"""The counting generator: an image in; its distance map, its nuclei's outlines, centres and sizes out.
+
+Nothing runs at full resolution. Each cell of 4³ voxels is folded into channels, and the heads unfold theirs again.
+``layers_of`` and ``HEADS`` state the network once, for training, for rounding and for counting.
+"""
 
 from __future__ import annotations
 
-import copy
-import itertools
-from typing import Self, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+CELL = 4  #: voxels along each side of a cell
+#: The image's byte that the first layer takes for 0, and the bytes in its unit.
+INPUT_ZERO = INPUT_UNIT = 64
+Maps = dict[str, Tensor]  #: for each head, (n, z, y, x, channels) on that head's grid
 
 
-class Generator(nn.Module):
-    """Maps (n, z, y, x) to the same shape or, once ``for_tiles``, to that shape less the halo."""
+class LayerShape(NamedTuple):
+    """A convolution on cells, followed by a ReLU. Beyond the volume's faces it sees zeros."""
 
-    #: The sides of an output are multiples of this.
-    stride = 4
+    sources: tuple[int, ...]  #: whose channels it takes: 0 is the folded image, and 1 the first layer
+    width: int
+    kernel: int
+    dilation: int = 1
 
-    def __init__(self, *, halo: int, bytes_per_voxel: int) -> None:
+    @property
+    def reach(self) -> int:
+        """The cells that it looks beyond its own, to each side."""
+        return self.dilation * ((self.kernel - 1) // 2)
+
+
+class Head(NamedTuple):
+    """A linear map from the last layer. Counting gets it as bytes, with 0 at ``OUTPUT_ZERO``."""
+
+    samples: int  #: along each side of a cell
+    channels: int
+    step: float  #: what one unit of its bytes stands for
+    gain: float = 1  #: by which its values are multiplied, so that all heads learn with weights of one size
+    start: float = 0  #: its value before training
+
+    @property
+    def width(self) -> int:
+        return self.samples**3 * self.channels
+
+
+OUTPUT_ZERO = 128
+HEADS = {
+    "distance": Head(4, 1, 1 / 32, start=-3),  # the logit of the distance map
+    "inside": Head(4, 1, 1 / 16, start=-1.5),  # the logit of lying in a nucleus
+    "votes": Head(2, 3, 1 / 8, gain=4),  # the way to that nucleus's centre, in voxels
+    "sizes": Head(1, 3, 1 / 64),  # the logarithm of its extents, over the model's diameter
+}
+
+
+def layers_of(width: int, last_width: int) -> list[LayerShape]:
+    """List the layers. The first sees each cell with half a cell around it."""
+    quarter = max(width // 4, 1)
+    return [
+        LayerShape((0,), 5 * quarter, 2),
+        LayerShape((1,), 4 * quarter, 3),
+        LayerShape((2,), 3 * quarter, 3),
+        LayerShape((3,), 3 * quarter, 3, dilation=2),
+        LayerShape((4,), 3 * quarter, 3),
+        LayerShape((1, 2, 3, 5), last_width, 1),
+    ]
+
+
+def input_widths(layers: list[LayerShape]) -> list[int]:
+    """Return the channels that each layer takes."""
+    widths = [CELL**3, *(layer.width for layer in layers)]
+    return [sum(widths[source] for source in layer.sources) for layer in layers]
+
+
+class VotingGenerator(nn.Module):
+    """Maps (n, z, y, x) bytes from ``counting.lighting`` to ``Maps``. Sides are whole cells."""
+
+    def __init__(self, layers: list[LayerShape]) -> None:
         super().__init__()
-        self.halo = halo
-        self.bytes_per_voxel = bytes_per_voxel  #: the most memory that a tile takes, for each voxel with its halo
-        self.padded = True
+        self.shapes = layers
+        #: The voxels around a cell that can affect it.
+        self.halo = CELL // 2 + CELL * sum(layer.reach for layer in layers)
+        self.layers = nn.ModuleList(
+            unit(inputs, layer.width, layer.kernel, dilation=layer.dilation)
+            for inputs, layer in zip(input_widths(layers), layers, strict=True)
+        )
+        self.heads = nn.ModuleDict({name: linear(layers[-1].width, h.width, h.start) for name, h in HEADS.items()})
 
-    def for_tiles(self) -> Self:
-        """Return a copy for inference, with batch normalisation folded in and no padding.
+    def forward(self, image: Tensor) -> Maps:
+        last = self.activations(image)[-1].movedim(1, -1)
+        return {name: unfold(head.gain * self.heads[name](last), head.samples) for name, head in HEADS.items()}
 
-        Each layer then computes only what the next one needs, which saves about half of the halo's cost,
-        and no output voxel can depend on anything outside its tile.
-        """
-        network = copy.deepcopy(self).eval()
-        network.padded = False
-        for unit in list(network.modules()):
-            if isinstance(unit, nn.Sequential) and isinstance(convolution := unit[0], nn.Conv3d):
-                assert isinstance(unit[1], nn.BatchNorm3d)
-                convolution.padding = (0, 0, 0)
-                unit[0], unit[1] = fuse_conv_bn_eval(convolution, unit[1]), nn.Identity()
-        return channels_last(network.requires_grad_(False))
-
-
-class FoldedGenerator(Generator):
-    """A two-level U-Net in which nothing runs at full resolution.
-
-    ::
-
-        1/1  image                                                logits
-        1/2    fold, 2³, 3³ ───────────── skip ────────────(+) 3³, 1³, unfold
-        1/4              2³ stride 2, 3³ × depth, 1³, unfold ┘
-
-    Folding moves each 2³ cell of voxels into channels. Convolutions with one channel are slow on a CPU,
-    and so are transposed ones; this way there are none.
-
-    Parameters
-    ----------
-    fine, coarse
-        Channels at half and at quarter resolution.
-    depth
-        Number of 3³ convolutions at quarter resolution.
-    """
-
-    def __init__(self, *, fine: int, coarse: int, depth: int) -> None:
-        super().__init__(halo=5 + 4 * depth, bytes_per_voxel=12 + 2 * fine + coarse // 8)
-        self.encode = nn.Sequential(_unit(8, fine, 2), _unit(fine, fine, 3))
-        self.middle = nn.Sequential(_unit(fine, coarse, 2, stride=2), *(_unit(coarse, coarse, 3) for _ in range(depth)))
-        self.up = nn.Linear(coarse, 8 * fine)
-        self.decode = _unit(fine, fine, 3)
-        self.head = _head(fine, 8)
-
-    def forward(self, image: Tensor) -> Tensor:
-        if self.padded:
-            image = functional.pad(image, [1] * 6)
-        skip = self.encode(fold(image[..., None]).movedim(-1, 1))
-        coarse = self.up(self.middle(skip).movedim(1, -1))
-        trim = (skip.shape[-1] - 2 * coarse.shape[-2]) // 2
-        skip = skip.movedim(1, -1)[:, *[slice(trim, -trim or None)] * 3]
-        fine = self.decode(unfold(coarse).add_(skip).movedim(-1, 1))
-        return unfold(self.head(fine.movedim(1, -1)))[..., 0]
-
-
-class PlainGenerator(Generator):
-    """The paper's (figure 2a): ``depth`` 3³ convolutions of ``width`` channels at full resolution, then a head."""
-
-    def __init__(self, *, width: int, depth: int) -> None:
-        super().__init__(halo=depth, bytes_per_voxel=16 + 12 * max(width, 16))
-        self.layers = nn.Sequential(*(_unit(width if level else 1, width, 3) for level in range(depth)))
-        self.head = _head(width, 1)
-
-    def forward(self, image: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.layers(image[:, None]).movedim(1, -1))
-        return logits[..., 0]
+    def activations(self, image: Tensor) -> list[Tensor]:
+        """Return the folded image and each layer's result, as (n, channels, z, y, x)."""
+        cells = fold(functional.pad(image, [CELL // 2] * 6)[..., None], CELL)
+        results = [((cells.float() - INPUT_ZERO) / INPUT_UNIT).movedim(-1, 1)]
+        for shape, layer in zip(self.shapes, self.layers, strict=True):
+            sources = [results[source] for source in shape.sources]
+            results.append(layer(torch.cat(sources, 1) if len(sources) > 1 else sources[0]))
+        return results
 
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -99,24 +109,27 @@ def channels_last(network: Network) -> Network:
     return network.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload, no-any-return]
 
 
-def _unit(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
-    convolution = nn.Conv3d(inputs, outputs, kernel, stride, padding=(kernel - 1) // 2, bias=False)
+def unit(inputs: int, outputs: int, kernel: int, *, stride: int = 1, dilation: int = 1) -> nn.Sequential:
+    """Return a convolution with batch normalisation and a ReLU."""
+    convolution = nn.Conv3d(inputs, outputs, kernel, stride, dilation * ((kernel - 1) // 2), dilation, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm3d(outputs), nn.ReLU(inplace=True))
 
 
-def _head(inputs: int, outputs: int) -> nn.Linear:
-    head = nn.Linear(inputs, outputs)
-    nn.init.constant_(head.bias, -2.5)  # most voxels are background
-    return head
+def linear(inputs: int, outputs: int, bias: float) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.constant_(layer.bias, bias)
+    return layer
 
 
-def fold(image: Tensor) -> Tensor:
-    """(n, 2z, 2y, 2x, c) to (n, z, y, x, 8c)."""
-    # Several times quicker than one permutation, whose inner loop would be two voxels long.
-    return torch.cat([image[:, z::2, y::2, x::2] for z, y, x in itertools.product((0, 1), repeat=3)], dim=-1)
+def fold(image: Tensor, side: int) -> Tensor:
+    """Move each cube of ``side`` voxels into channels: (n, z, y, x, c) to (n, z/side, y/side, x/side, side³ c)."""
+    n, z, y, x, _ = image.shape
+    cubes = image.reshape(n, z // side, side, y // side, side, x // side, -1)
+    return cubes.permute(0, 1, 3, 5, 2, 4, 6).flatten(4)
 
 
-def unfold(cells: Tensor) -> Tensor:
-    """(n, z, y, x, 8c) to (n, 2z, 2y, 2x, c)."""
+def unfold(cells: Tensor, side: int) -> Tensor:
+    """Undo ``fold``."""
     n, z, y, x, _ = cells.shape
-    return cells.reshape(n, z, y, x, 2, 2, -1).permute(0, 1, 4, 2, 5, 3, 6).reshape(n, 2 * z, 2 * y, 2 * x, -1)
+    cubes = cells.reshape(n, z, y, x, side, side, -1).permute(0, 1, 4, 2, 5, 3, 6)
+    return cubes.reshape(n, side * z, side * y, side * x, -1)

@@ -1,4 +1,4 @@
-"""The folded generator in 8-bit integers, which is how counting runs it.
+"""The generator in 8-bit integers, which is how counting runs it.
 
 A layer gives ``(weights * input + offset) × factor``, rounded to a byte. No step before that rounding is inexact:
 
@@ -6,73 +6,60 @@ A layer gives ``(weights * input + offset) × factor``, rounded to a byte. No st
 - Offsets are integers, and factors have four significant bits, so float32 holds sums up to 2²⁰ in full.
 - A weight times its factor has at most eleven significant bits, which a GPU's TF32 holds too.
 
-So a voxel's logit depends neither on the shape that it is computed in, nor on the kernel. On x86 that is oneDNN's
-integer convolution, and the layers pass uint8. Elsewhere they pass the same numbers as float32.
+So a voxel's bytes depend neither on the box that they are computed in, nor on the kernel. On x86 that is oneDNN's
+integer convolution. Elsewhere the same numbers pass through a convolution of float32.
 """
 
 from __future__ import annotations
 
-import collections
 import functools
-import itertools
 import platform
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bigcount.networks import generator
+from bigcount.geometry import Box, Shape, as_shape
+from bigcount.networks.generator import CELL, HEADS, LayerShape, input_widths
 
 LARGEST_WEIGHT = 64
-INPUT_STEP = 2.8 / 255  #: the intensity scale ends at 2.8
-SKIP_FACTOR = 0.5  #: by which the skip's bytes are multiplied as they are added
+_STORED = {"weights": torch.int8, "factors": torch.float32, "offsets": torch.int32}
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """A convolution without padding, on cells of shape (z, y, x, channels). Its clipping at 0 is the ReLU."""
+    """A convolution without padding, from bytes of shape (z, y, x, channels) to bytes. Clipping at 0 is its ReLU."""
 
     weights: Tensor  #: int8, (outputs, inputs, k, k, k)
-    factors: Tensor  #: float32, one an output
-    offsets: Tensor  #: int32, likewise
+    factors: Tensor  #: float32, one for each output
+    offsets: Tensor  #: int32, one for each output
+    dilation: int = 1
 
     def __call__(self, cells: Tensor) -> Tensor:
-        return _rounded(self.unrounded(cells)) if cells.is_floating_point() else self._on_bytes(cells, torch.uint8)
+        return self.in_integers(cells) if cells.is_cpu and has_integer_kernels() else self.in_floats(cells)
 
-    def unrounded(self, cells: Tensor) -> Tensor:
-        if not cells.is_floating_point():
-            return self._on_bytes(cells, torch.float32)
-        return convolve(cells, self._kernel, self._bias)
-
-    def add_to(self, skip: Tensor, cells: Tensor) -> Tensor:
-        """Add a 1³ layer's result to ``skip``, which it may overwrite, and only then round."""
-        if cells.is_floating_point():
-            return _rounded(self.unrounded(cells).add_(skip, alpha=SKIP_FACTOR))
-        # torch offers the sum only in two dimensions.
-        source, target = (each.flatten(0, 1)[None].movedim(-1, 1) for each in (cells, skip))
-        total: Tensor = torch.ops.onednn.qconv2d_pointwise.binary(
-            source, 1.0, 0, *self._packed_flat, target, self._bias, *_steps(2), 1.0, 0, None,
-            SKIP_FACTOR, 0, "sum", None, None, [], None,
-        )  # fmt: skip
-        return total[0].movedim(0, -1).reshape(skip.shape)
-
-    def slide(self, slabs: Iterable[Tensor]) -> Iterator[Tensor]:
-        """Convolve what arrives in runs of planes, keeping only those that the next run needs."""
-        reach, held = self.weights.shape[2] - 1, None
-        for slab in slabs:
-            held = slab if held is None else torch.cat([held[max(len(held) - reach, 0) :], slab])
-            if len(held) > reach:
-                yield self(held)
-
-    def _on_bytes(self, cells: Tensor, dtype: torch.dtype) -> Tensor:
+    def in_integers(self, cells: Tensor) -> Tensor:
         result: Tensor = torch.ops.onednn.qconv_pointwise(
-            cells[None].movedim(-1, 1), 1.0, 0, *self._packed, self._bias, *_steps(3), 1.0, 0, dtype, "none", [], ""
-        )
+            cells[None].movedim(-1, 1), 1.0, 0, *self._packed, self._bias, *self._steps, 1.0, 0, torch.uint8,
+            "none", [], "",
+        )  # fmt: skip
         return result[0].movedim(0, -1)
+
+    def in_floats(self, cells: Tensor) -> Tensor:
+        result = functional.conv3d(cells[None].movedim(-1, 1).float(), self._kernel, self._bias, *self._steps)
+        return result[0].movedim(0, -1).round_().clamp_(0, 255).to(torch.uint8)
+
+    def to(self, device: torch.device) -> Layer:
+        layer = replace(self, **{name: getattr(self, name).to(device) for name in _STORED})
+        _ = layer._kernel, layer._bias  # now, and not on the stream of whichever thread comes first
+        return layer
+
+    @property
+    def _steps(self) -> tuple[list[int], list[int], list[int], int]:
+        """The stride, padding, dilation and groups."""
+        return [1] * 3, [0] * 3, [self.dilation] * 3, 1
 
     @functools.cached_property
     def _kernel(self) -> Tensor:
@@ -84,82 +71,92 @@ class Layer:
 
     @functools.cached_property
     def _packed(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self._pack(self.weights)
+        packed = torch.ops.onednn.qconv_prepack(self.weights, self.factors, 1.0, 0, *self._steps)
+        return packed, self.factors, torch.zeros(len(self.weights), dtype=torch.int64)
 
-    @functools.cached_property
-    def _packed_flat(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self._pack(self.weights[:, :, 0])
 
-    def _pack(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        packed = torch.ops.onednn.qconv_prepack(weights, self.factors, 1.0, 0, *_steps(weights.ndim - 2))
-        return packed, self.factors, torch.zeros(len(weights), dtype=torch.int64)
+@dataclass(frozen=True, eq=False)
+class Held:
+    """The values of a box of some grid, which has zeros everywhere else."""
+
+    values: Tensor  #: (z, y, x, ...)
+    box: Box
+
+    def cut(self, box: Box) -> Tensor:
+        """Return any box of the grid."""
+        if (known := box.intersect(self.box)) == box:
+            return self.values[box.within(self.box)]
+        values = self.values.new_zeros(box.shape + self.values.shape[3:])
+        if known.size:
+            values[known.within(box)] = self.values[known.within(self.box)]
+        return values
 
 
 @dataclass(frozen=True, eq=False)
 class IntegerGenerator:
-    """The layers of a ``FoldedGenerator``. Its strided one is a 1³ layer on the folded skip, and its head is two."""
+    """The layers and heads of a ``VotingGenerator``."""
 
-    layers: Sequence[Layer]
+    shapes: list[LayerShape]
+    layers: dict[str, Layer]  #: by number from 1, and the heads by name
 
     @classmethod
-    def from_tensors(cls, tensors: dict[str, Tensor], *, fine: int, coarse: int, depth: int) -> IntegerGenerator:
-        """Raise a KeyError or a ValueError unless they are those of a generator of this size."""
-        sizes = [(fine, 8, 2), (fine, fine, 3), (coarse, 8 * fine, 1), *[(coarse, coarse, 3)] * depth]
-        sizes += [(8 * fine, coarse, 1), (fine, fine, 3), (8, fine, 1), (8, fine, 1)]
-        layers = []
-        for index, (outputs, inputs, side) in enumerate(sizes):
-            parts = [tensors[f"{index}.{field.name}"] for field in fields(Layer)]
-            shapes = [(outputs, inputs, side, side, side), (outputs,), (outputs,)]
-            kinds = list(zip(shapes, (torch.int8, torch.float32, torch.int32), strict=True))
-            if [(part.shape, part.dtype) for part in parts] != kinds or abs(
-                parts[0].numpy() / LARGEST_WEIGHT
-            ).max() > 1:
-                raise ValueError(f"integer layer {index} does not fit")
-            layers.append(Layer(*parts))
-        return cls(layers)
+    def from_tensors(cls, tensors: dict[str, Tensor], shapes: list[LayerShape]) -> IntegerGenerator:
+        """Raise a KeyError or a ValueError unless they are those of a generator with these layers."""
+        wanted = {str(number): pair for number, pair in enumerate(zip(shapes, input_widths(shapes), strict=True), 1)}
+        wanted |= {name: (LayerShape((), head.width, 1), shapes[-1].width) for name, head in HEADS.items()}
+        layers = {}
+        for name, (shape, inputs) in wanted.items():
+            weights, factors, offsets = parts = [tensors[f"{name}.{field}"] for field in _STORED]
+            sizes = [(shape.width, inputs, *[shape.kernel] * 3), (shape.width,), (shape.width,)]
+            fits = [(part.shape, part.dtype) for part in parts] == list(zip(sizes, _STORED.values(), strict=True))
+            if not fits or weights.int().abs().max() > LARGEST_WEIGHT:
+                raise ValueError(f"integer layer {name} does not fit")
+            layers[name] = Layer(weights, factors, offsets, shape.dilation)
+        return cls(shapes, layers)
 
     def to_tensors(self) -> dict[str, Tensor]:
-        return {f"{i}.{f.name}": getattr(layer, f.name) for i, layer in enumerate(self.layers) for f in fields(Layer)}
+        return {f"{name}.{field}": getattr(layer, field) for name, layer in self.layers.items() for field in _STORED}
 
     def to(self, device: torch.device) -> IntegerGenerator:
-        layers = [Layer(*(getattr(layer, f.name).to(device) for f in fields(Layer))) for layer in self.layers]
-        for layer in layers:  # now, and not on the stream of whichever thread comes first
-            _ = layer._kernel, layer._bias
-        return IntegerGenerator(layers)
+        return replace(self, layers={name: layer.to(device) for name, layer in self.layers.items()})
 
-    def __call__(self, slabs: Iterable[Tensor]) -> Iterator[Tensor]:
-        """Take the bytes of an image with its halo, in even runs of planes, and yield runs of folded logits.
+    def __call__(self, image: Held, box: Box, shape: Shape, heads: Iterable[str]) -> dict[str, Tensor]:
+        """Return some heads' bytes, still folded, for a ``box`` of whole cells in a volume of ``shape``.
 
-        Each plane is computed once, and no layer holds more than a run, so small runs stay in the cache.
+        ``image`` holds the box and its halo. Each layer computes only the cells that later ones need.
         """
-        stem, encode, down, *middle, up, decode, head, residue = self.layers
-        trim, skips = len(middle), collections.deque[Tensor]()
-
-        def descend() -> Iterator[Tensor]:
-            seen = 0
-            for fine in _in_pairs(encode.slide(stem.slide(fold(as_cells(slab[..., None])) for slab in slabs))):
-                skip = fold(fine)
-                skips.extend(skip[max(trim - seen, 0) :, trim:-trim, trim:-trim])
-                seen += len(skip)
-                yield down(skip)
-
-        coarse = descend()
-        for layer in middle:
-            coarse = layer.slide(coarse)
-        joined = (unfold(up.add_to(torch.stack([skips.popleft() for _ in cells]), cells)) for cells in coarse)
-        return (head.unrounded(cells).add_(residue.unrounded(cells)) for cells in decode.slide(joined))
+        cells, volume = in_cells(box), in_cells(Box.of(shape))
+        results: list[Held] = []
+        for number, layer in enumerate(self.shapes, 1):
+            wanted = cells.grow(sum(later.reach for later in self.shapes[number:])).intersect(volume)
+            if number == 1:
+                source = fold_bytes(image.cut(in_voxels(wanted).grow(CELL // 2)))
+            else:
+                source = torch.cat([results[each - 1].cut(wanted.grow(layer.reach)) for each in layer.sources], -1)
+            results.append(Held(self.layers[str(number)](source), wanted))
+        return {name: self.layers[name](results[-1].values) for name in heads}
 
 
-def to_bytes(levels: Tensor) -> Tensor:
-    """Round floats, which it overwrites, to uint8."""
-    _rounded(levels)
-    # torch takes three times as long over this.
-    return torch.from_numpy(levels.numpy().astype(np.uint8)) if levels.is_cpu else levels.to(torch.uint8)
+def in_cells(box: Box) -> Box:
+    return Box(as_shape(at // CELL for at in box.start), as_shape(at // CELL for at in box.stop))
 
 
-def as_cells(values: Tensor) -> Tensor:
-    """Return bytes in the type that the layers take on their device."""
-    return values if values.is_cpu and has_integer_kernels() else values.float()
+def in_voxels(cells: Box) -> Box:
+    return Box(as_shape(at * CELL for at in cells.start), as_shape(at * CELL for at in cells.stop))
+
+
+def fold_bytes(image: Tensor) -> Tensor:
+    """Fold (z, y, x) bytes into cells. A cell's rows move as 32-bit words, which is several times as fast."""
+    z, y, x = (side // CELL for side in image.shape)
+    rows = image.contiguous().view(torch.int32).view(z, CELL, y, CELL, x)
+    return rows.permute(0, 2, 4, 1, 3).contiguous().view(z, y, x, -1).view(torch.uint8)
+
+
+def unfold_bytes(cells: Tensor) -> Tensor:
+    """Undo ``fold_bytes``."""
+    z, y, x, _ = cells.shape
+    rows = cells.contiguous().view(torch.int32).view(z, y, x, CELL, CELL)
+    return rows.permute(0, 3, 1, 4, 2).contiguous().view(-1).view(torch.uint8).view(CELL * z, CELL * y, CELL * x)
 
 
 @functools.cache
@@ -167,66 +164,14 @@ def has_integer_kernels() -> bool:
     """Off x86, oneDNN is missing or slow. And torch may change these operators, so they are tried first."""
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return False
-    weights = (torch.arange(128) % 3 - 1).sort().values.view(16, 8, 1, 1, 1) * LARGEST_WEIGHT
-    layer = Layer(weights.to(torch.int8), torch.full((16,), 15 / 2**13), torch.arange(16, dtype=torch.int32) * 99)
-    cells = torch.arange(256).to(torch.uint8).view(2, 4, 4, 8)
-    # Wider layers take other kernels.
-    signs = (torch.arange(16 * 8 * 27) // 5 % 3 - 1).view(16, 8, 3, 3, 3)
-    wide = Layer((signs * LARGEST_WEIGHT).to(torch.int8), layer.factors, layer.offsets)
+    cells = (torch.arange(6**3 * 16) * 7 % 256).to(torch.uint8).view(6, 6, 6, 16)
     try:
-        on_bytes, on_floats = (
-            torch.cat(
-                [
-                    *(layer(each), layer.unrounded(each), layer.add_to(each.repeat(1, 1, 1, 2), each)),
-                    wide.unrounded(each.repeat(2, 2, 2, 1)[:, :6, :6]),
-                ]
-            )
-            for each in (cells, cells.float())
-        )
+        for kernel, dilation in ((1, 1), (2, 1), (3, 1), (3, 2)):  # which take different code in oneDNN
+            signs = (torch.arange(16 * 16 * kernel**3) // 5 % 3 - 1).view(16, 16, *[kernel] * 3)
+            factors, offsets = torch.full((16,), 15 / 2**13), torch.arange(16, dtype=torch.int32) * 4999
+            layer = Layer((signs * LARGEST_WEIGHT).to(torch.int8), factors, offsets, dilation)
+            if not layer.in_integers(cells).equal(layer.in_floats(cells)):
+                return False
     except (AttributeError, RuntimeError, TypeError):
         return False
-    return on_bytes.equal(on_floats)
-
-
-def convolve(cells: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
-    return functional.conv3d(cells[None].movedim(-1, 1), kernel, bias)[0].movedim(0, -1)
-
-
-def fold(cells: Tensor) -> Tensor:
-    """(2z, 2y, 2x, c) to (z, y, x, 8c)."""
-    if not (cells.is_cpu and cells.dtype == torch.uint8):
-        return generator.fold(cells[None])[0]
-    pairs = _as_items(cells.flatten(2), 2 * cells.shape[-1])
-    parts = [pairs[z::2, y::2] for z, y in itertools.product((0, 1), repeat=2)]
-    return torch.from_numpy(np.stack(parts, axis=-1).view(np.uint8))
-
-
-def unfold(cells: Tensor) -> Tensor:
-    """(z, y, x, 8c) to (2z, 2y, 2x, c)."""
-    if not (cells.is_cpu and cells.dtype == torch.uint8):
-        return generator.unfold(cells[None])[0]
-    z, y, x, channels = cells.shape
-    pairs = _as_items(cells, channels // 4).reshape(z, y, x, 2, 2).transpose(0, 3, 1, 4, 2)
-    return torch.from_numpy(pairs.copy().view(np.uint8)).view(2 * z, 2 * y, 2 * x, -1)
-
-
-def _as_items(cells: Tensor, size: int) -> Any:
-    """Two cells that are neighbours in x stay so. NumPy moves them as one item, several times as fast as torch."""
-    return (cells if cells.stride(-1) == 1 else cells.contiguous()).numpy().view(f"V{size}")
-
-
-def _rounded(values: Tensor) -> Tensor:
-    return values.round_().clamp_(0, 255)
-
-
-def _steps(axes: int) -> tuple[list[int], list[int], list[int], int]:
-    """Return the stride, padding, dilation and groups of every layer."""
-    return [1] * axes, [0] * axes, [1] * axes, 1
-
-
-def _in_pairs(slabs: Iterable[Tensor]) -> Iterator[Tensor]:
-    held = None
-    for slab in slabs:
-        held = slab if held is None or not len(held) % 2 else torch.cat([held[-1:], slab])
-        if len(held) > 1:
-            yield held[: len(held) // 2 * 2]
+    return True

@@ -16,47 +16,54 @@ from torch import Tensor
 
 from bigcount.errors import BigcountError
 from bigcount.io.atomic import replacing
-from bigcount.networks.generator import FoldedGenerator, Generator, PlainGenerator
+from bigcount.networks.distance_only import DistanceGenerator, FoldedGenerator, PlainGenerator
+from bigcount.networks.generator import VotingGenerator, layers_of
 from bigcount.networks.integer import IntegerGenerator
 
 SHIPPED = Path(__file__).with_name("counter.safetensors")
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _INTEGER = "integer."
+Generator = VotingGenerator | DistanceGenerator
 
 
 @dataclass(frozen=True)
 class Settings:
     """A generator's size, and how to read its distance map."""
 
-    network: Literal["folded", "plain"] = "folded"
-    fine: int = 16
-    coarse: int = 40
-    depth: int = 3
+    network: Literal["voting", "folded", "plain"] = "voting"
+    fine: int = 32  #: channels of the first layers
+    coarse: int = 80  #: and of the last; a plain generator has only the former
+    depth: int = 3  #: the 3³ layers of a plain generator, or at a folded one's coarsest level
     diameter: float = 9.0  #: the nucleus size that it was trained on, in voxels
     threshold: float = 0.55  #: cores are the voxels above this
     ceiling: int = 256  #: and below this level, of 255
-    min_core: int = 4  #: the fewest voxels in a core
+    min_core: int = 2  #: the fewest voxels in a core
+    min_rise: float = 0.4  #: the least that a core's peak lies above the threshold, in logits
 
     def __post_init__(self) -> None:
         sizes = 1 <= self.fine <= 1024 and 1 <= self.coarse <= 1024 and 1 <= self.depth <= 16
-        cores = 0 < self.threshold < 1 and 1 <= self.ceiling <= 256 and self.min_core >= 1
-        if not (self.network in ("folded", "plain") and sizes and cores and 2 <= self.diameter <= 64):
+        cores = 0 < self.threshold < 1 and 1 <= self.ceiling <= 256 and self.min_core >= 1 and self.min_rise >= 0
+        if not (self.network in ("voting", "folded", "plain") and sizes and cores and 2 <= self.diameter <= 64):
             raise ValueError("settings out of range")
 
     def build(self) -> Generator:
+        if self.network == "voting":
+            return VotingGenerator(layers_of(self.fine, self.coarse))
         if self.network == "plain":
             return PlainGenerator(width=self.fine, depth=self.depth)
         return FoldedGenerator(fine=self.fine, coarse=self.coarse, depth=self.depth)
 
 
 #: Han et al.'s network, and their equation 6 for dense tissue. They drop specks under 5% of a nucleus.
-PAPER = Settings(network="plain", fine=8, depth=6, diameter=12, threshold=45.5 / 255, ceiling=245, min_core=45)
+PAPER = Settings(
+    network="plain", fine=8, depth=6, diameter=12, threshold=45.5 / 255, ceiling=245, min_core=45, min_rise=0
+)
 
 
 @dataclass(frozen=True)
 class Model:
     generator: Generator = field(compare=False, repr=False)
-    #: What counting runs in its place, if the file has it.
+    #: What counting runs in place of a voting generator; None for the others.
     integer: IntegerGenerator | None = field(compare=False, repr=False)
     settings: Settings
     sha256: str
@@ -77,12 +84,10 @@ def _rebuild(tensors: bytes, settings: Settings, sha256: str) -> Model:
 def _build(settings: Settings, tensors: dict[str, Tensor]) -> tuple[Generator, IntegerGenerator | None]:
     generator = settings.build().eval()
     generator.load_state_dict({name: tensor for name, tensor in tensors.items() if not name.startswith(_INTEGER)})
-    rest = {name.removeprefix(_INTEGER): tensor for name, tensor in tensors.items() if name.startswith(_INTEGER)}
-    if not rest or settings.network != "folded":
+    if not isinstance(generator, VotingGenerator):
         return generator, None
-    return generator, IntegerGenerator.from_tensors(
-        rest, fine=settings.fine, coarse=settings.coarse, depth=settings.depth
-    )
+    rest = {name.removeprefix(_INTEGER): tensor for name, tensor in tensors.items() if name.startswith(_INTEGER)}
+    return generator, IntegerGenerator.from_tensors(rest, generator.shapes)
 
 
 def _join(generator: Generator, integer: IntegerGenerator | None) -> dict[str, Tensor]:
@@ -129,7 +134,7 @@ def save_model(
 def load_model(path: Path = SHIPPED) -> Model:
     tensors, header = read_tensors(path, "model")
     try:
-        settings = Settings(**header["settings"])
+        settings = Settings(**({"min_rise": 0} if header["format_version"] == 1 else {}) | header["settings"])
         networks = _build(settings, tensors)
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise not_usable(path, "model") from error

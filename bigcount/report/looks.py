@@ -15,7 +15,7 @@ from bigcount.geometry import Box, Lengths
 from bigcount.io.volume import Volume
 from bigcount.report.rows import Points
 
-READING = np.dtype([(name, float) for name in ("z", "nucleus", "background", "noise", "top")])
+READING = np.dtype([(name, float) for name in ("z", "nucleus", "background")])
 _PLANE_SAMPLES = 48  # along y and x
 _STENCIL = np.array([(0, y, x) for y, x in itertools.product((-0.2, 0, 0.2), repeat=2)])  # diameters
 _STEP_SIGMAS = 0.954  # the median step between two voxels of Gaussian noise
@@ -53,9 +53,8 @@ def readings(box: Box, points: Points, diameter: Lengths, voxels: NDArray[Any]) 
     lines = _floats(voxels[:, ::rows][planes])
     result = np.empty(len(points), READING)
     result["z"], result["nucleus"] = points[:, 0], _quantile(within, 0.5)
-    result["top"] = _quantile(within, 0.8)  # one hot voxel is no saturation
-    result["noise"] = _noise(lines[..., :-1:columns], lines[..., 1::columns])[plane_of]
-    result["background"] = _quantile(lines[..., ::columns], 0.1)[plane_of] + _TENTH_SIGMAS * result["noise"]
+    noise = _noise(lines[..., :-1:columns], lines[..., 1::columns])[plane_of]
+    result["background"] = _quantile(lines[..., ::columns], 0.1)[plane_of] + _TENTH_SIGMAS * noise
     return np.asarray(result[np.isfinite(result["nucleus"] + result["background"])])
 
 

@@ -37,6 +37,7 @@ def render_overview(rows: Sequence[Row], summaries: Sequence[Summary | None]) ->
         **HELPERS,
         name=name,
         counted=counted,
+        doubtful=[row for row in counted if row["warnings"]],
         failed=[
             row | {"error": str(row["error"]).replace(row["file"], files[row["file"]])}
             for row in rows
@@ -85,6 +86,7 @@ def _plate(rows: list[Row]) -> dict[str, Any]:
             "folder": counted[0]["folder"] if counted else None,
             "counted": len(counted),
             "fields": len(fields),
+            "is_doubtful": any(row["warnings"] for row in counted),
         }
     most = max(well["mean"] or 0 for well in wells.values())
     for well in wells.values():

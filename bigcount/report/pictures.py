@@ -64,7 +64,6 @@ def gather(runner: Runner, volume: Volume, parts: Parts, summary: dict[str, Any]
             for row, pair in enumerate(close_ups)
         ],
         "projections": [table.cells.sum(axis).tolist() for axis in (0, 1)],
-        "share_at_faces": float(picks.sample["touches_face"].sum() / max(len(sample), 1)),
         "histograms": table.histograms,
         "brightness": _brightness(np.concatenate([np.empty(0, looks.READING), *map(seen.__getitem__, meters)]), whole),
     }
@@ -174,8 +173,4 @@ def _brightness(readings: NDArray[np.void], whole: Box) -> dict[str, Any] | None
     return {
         **{name: [float(np.median(group[name])) for group in groups] for name in ("z", "nucleus", "background")},
         "nuclei": list(map(len, groups)),
-        "contrast": float(np.median(readings["nucleus"] - readings["background"])),
-        "noise": float(np.median(readings["noise"])),
-        "at_top": int((readings["top"] == readings["top"].max()).sum()),
-        "top": float(readings["top"].max()),
     }

@@ -8,7 +8,6 @@ import numpy as np
 from scipy import ndimage
 
 from bigcount.report import wording
-from bigcount.report.cautions import cautions
 from bigcount.report.charts import HELPERS, Chart, Line, bar_chart, colours, line_chart, number
 from bigcount.report.page import image_url, render_page
 from bigcount.report.wording import Summary
@@ -40,7 +39,6 @@ def render_report(
         density=wording.density,
         settings=wording.settings(summary),
         methods=wording.methods_paragraph(summary, has_regions=bool(regions)),
-        cautions=cautions(summary, pictures, sensitivity),
         maps=[_density_map(summary, np.array(cells)) for cells in pictures["projections"]],
         figures=list(_figures(summary, pictures, sensitivity)) if summary["count"] else [],
         regions=regions and _largest(regions[:-1]) + regions[-1:],

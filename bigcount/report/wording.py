@@ -111,15 +111,16 @@ def _detection(summary: Summary) -> str:
     return (
         f"The volume was resampled to a fixed nucleus size, and a 3D convolutional network ({weights}; SHA-256 "
         f"{model['sha256'][:12]}) predicted a distance map, after {_PAPER}. Each 26-connected component of the map "
-        f"above {threshold} was one nucleus, except for specks."
+        f"above {threshold} was one nucleus, except for specks, if its centre lay inside the volume."
     )
 
 
 def _diameter(summary: Summary) -> str | None:
     origin = "estimated from the data" if summary["diameter_estimated"] else "set by the user"
-    return (
-        summary["diameter"] and f"{show(summary['diameter'])} {'µm' if summary['spacing_um'] else 'voxels'}, {origin}"
-    )
+    if (fitted := summary["diameter_fitted_voxels"]) and fitted != summary["diameter_voxels"]:
+        origin += f" and corrected from the data to {show(fitted)} voxels"
+    unit = "µm" if summary["spacing_um"] else "voxels"
+    return f"{show(summary['diameter'])} {unit}, {origin}" if summary["diameter"] else None
 
 
 def _box(summary: Summary) -> str:

@@ -20,6 +20,11 @@ def sometimes(rng: np.random.Generator, chance: float, low: float, high: float) 
     return log_uniform(rng, low, high) if rng.random() < chance else 0.0
 
 
+def texture(rng: np.random.Generator, shape: Shape, sigma: float, strength: float) -> Field:
+    """Return a positive field of mean 1, with grains of ``sigma`` voxels and a log-normal σ of ``strength``."""
+    return np.exp(strength * smooth_noise(rng, shape, sigma) - strength**2 / 2)
+
+
 def _gaussians(at: NDArray[np.floating], size: int, sigma: float) -> NDArray[np.floating]:
     """Return one row for each position: Gaussian weights of the ``size`` samples around it."""
     # The cap keeps weights clear of denormal numbers, which are slow.
@@ -33,11 +38,11 @@ def _along_axes(field: Field, matrices: Iterable[NDArray[np.floating]]) -> Field
     return (z @ planes.reshape(len(field), -1)).reshape(len(z), len(y), len(x))
 
 
-def blur(field: Field, sigma: Sequence[float], shape: Shape | None = None, shift_z: float = 0) -> Field:
-    """Blur by ``sigma`` voxels, and sample the same extent at ``shape`` points."""
+def blur(field: Field, sigma: Sequence[float], shape: Shape | None = None, shift_z: float = 0, trim: int = 0) -> Field:
+    """Blur by ``sigma`` voxels, and sample the same extent, less ``trim`` voxels at each face, at ``shape`` points."""
     matrices = []
     for size, samples, width, shift in zip(field.shape, shape or field.shape, sigma, (shift_z, 0, 0), strict=True):
-        at = (np.arange(samples) + 0.5) * size / samples - 0.5 + shift
+        at = (np.arange(samples) + 0.5) * (size - 2 * trim) / samples - 0.5 + shift + trim
         weights = _gaussians(at, size, max(width, 0.2))
         matrices.append(weights / weights.sum(axis=1, keepdims=True))
     return _along_axes(field, matrices)

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bigcount.geometry import Lengths, as_shape
 from bigcount.synthetic.fields import Field, blur, log_uniform, smooth_noise, sometimes
@@ -31,6 +32,13 @@ class Optics:
     smoothing: float = 0.0  #: σ, in voxels, of a denoising filter
     hot_pixels: float = 0.0  #: share of the camera's pixels that are always bright
     saturation: float = np.inf  #: the highest brightness recorded
+    stripes: float = 0.0  #: the most light that the shadows in a light sheet take
+    flicker: float = 0.0  #: log-normal σ of brightness between planes
+    dim_tile: float = 1.0  #: brightness of a part that was imaged apart
+    denoising: float = 0.0  #: σ of a Gaussian filter along all axes
+    sharpening: float = 0.0  #: strength of a deconvolution, which rings and roughens the noise
+    lost_planes: float = 0.0  #: share of the planes that are black
+    masked: float = 0.0  #: share of the volume that a threshold on the blurred image has set to black
 
     @classmethod
     def random(cls, rng: np.random.Generator, diameter: float, *, overview: bool = False) -> Optics:
@@ -62,16 +70,26 @@ class Optics:
             step=step,
             read_noise=noise * (1 - shot_share) ** 0.5,
             shot_noise=noise * shot_share**0.5,
-            smoothing=sometimes(rng, 0.15, 0.35, 0.7),
+            smoothing=sometimes(rng, 0.1, 0.35, 0.7),
             hot_pixels=sometimes(rng, 0.05, 0.0005, 0.005),
-            saturation=sometimes(rng, 0.12, 0.8, 2.5) or np.inf,
+            saturation=sometimes(rng, 0.14, 0.4, 2.5) or np.inf,
+            stripes=sometimes(rng, 0.5 if overview else 0.12, 0.1, 0.35 if overview else 0.6),
+            flicker=sometimes(rng, 0.1, 0.02, 0.08 if overview else 0.25),
+            dim_tile=sometimes(rng, 0.07, 0.08, 0.7) or 1,
+            denoising=sometimes(rng, 0.1, 0.07, 0.2),
+            sharpening=sometimes(rng, 0.06, 0.7, 3),
+            lost_planes=0.06 * (rng.random() < 0.05),
+            masked=rng.uniform(0.15, 0.7) * (rng.random() < 0.06),
         )
 
 
-def photograph(rng: np.random.Generator, dye: Field, diameter: float, optics: Optics) -> Field:
-    """Return the image at the microscope's own sampling, which is where its noise arises."""
+def photograph(rng: np.random.Generator, dye: Field, diameter: float, optics: Optics, trim: int = 0) -> Field:
+    """Return the image at the microscope's own sampling, which is where its noise arises.
+
+    It leaves out ``trim`` voxels at each face, whose light still reaches it.
+    """
     shape = as_shape(dye.shape)
-    samples = as_shape(max(round(size / step), 1) for size, step in zip(shape, optics.step, strict=True))
+    samples = as_shape(max(round((size - 2 * trim) / step), 1) for size, step in zip(shape, optics.step, strict=True))
     light = optics.unevenness * smooth_noise(rng, shape, 2 * diameter)
     light += np.linspace(optics.fading, -optics.fading, shape[0], dtype=np.float32)[:, None, None] / 2
     lit = dye * np.exp(light)
@@ -84,13 +102,47 @@ def photograph(rng: np.random.Generator, dye: Field, diameter: float, optics: Op
     image, at_centre = np.zeros(samples, np.float32), 0.0
     for weight, along, across, shift in lobes:
         if weight:
-            image += weight * blur(lit, diameter * np.array([along, across, across]), samples, diameter * shift)
+            image += weight * blur(lit, diameter * np.array([along, across, across]), samples, diameter * shift, trim)
             at_centre += weight / math.hypot(1, 3 * along) / (1 + (3 * across) ** 2)
     image /= at_centre  # about what an isolated nucleus keeps of its brightness
     spread = np.sqrt(optics.read_noise**2 + optics.shot_noise**2 * image)
     image += spread * rng.standard_normal(samples, dtype=np.float32)
+    nucleus = np.divide(diameter, optics.step)
+    _shade(rng, image, nucleus, optics)
     if optics.hot_pixels:
         image += log_uniform(rng, 0.5, 20) * (rng.random(samples[1:]) < optics.hot_pixels)
+    return _process(rng, image, nucleus, optics)
+
+
+def _shade(rng: np.random.Generator, image: Field, across: NDArray[np.float64], optics: Optics) -> None:
+    """Dim rows, planes and tiles in place. A nucleus is ``across`` voxels wide."""
+    depth, height, width = image.shape
+    # Shadows are measured against the camera's black, which may lie far below the specimen's darkest place.
+    ground = sometimes(rng, 0.6, 0.1, 1) if optics.stripes or optics.flicker or optics.dim_tile < 1 else 0
+    if optics.stripes:
+        shadows = smooth_noise(rng, (depth, height, 1), across[1] * log_uniform(rng, 0.05, 0.3))
+        image -= (image + ground) * (optics.stripes * np.clip(shadows / 2, 0, 1))
+    if optics.flicker:
+        image += (image + ground) * np.expm1(rng.normal(0, optics.flicker, (depth, 1, 1)))
+    if optics.dim_tile < 1:
+        tile = image[:, :, : rng.integers(width)]
+        tile -= (tile + ground) * (1 - optics.dim_tile)
+
+
+def _process(rng: np.random.Generator, image: Field, across: NDArray[np.float64], optics: Optics) -> Field:
+    """Do to an image what software does before it is counted."""
     if optics.smoothing:
         image = blur(image, [0, optics.smoothing, optics.smoothing])
-    return np.minimum(image, optics.saturation, out=image)
+    image = np.minimum(image, optics.saturation)
+    if optics.denoising:
+        image = blur(image, list(optics.denoising * across))
+    if optics.sharpening:
+        image = blur(image, list(0.09 * across))
+        image = np.maximum(image + optics.sharpening * (image - blur(image, list(0.15 * across))), 0)
+    if optics.masked:
+        level = blur(image, list(across * (0.05, 0.15, 0.15)))
+        level += 0.15 * level.std() * smooth_noise(rng, as_shape(image.shape), 0.2 * across[1])
+        image = (image + log_uniform(rng, 0.01, 0.3)) * (level > np.quantile(level[:, ::2, ::2], optics.masked))
+    if optics.lost_planes:
+        image[rng.random(len(image)) < optics.lost_planes] = 0
+    return image

@@ -11,7 +11,7 @@ from scipy.spatial import cKDTree
 from scipy.spatial.transform import Rotation
 
 from bigcount.geometry import Shape
-from bigcount.synthetic.fields import Field, smooth_noise, sometimes
+from bigcount.synthetic.fields import Field, log_uniform, smooth_noise, sometimes
 
 Floats = NDArray[np.float64]
 
@@ -32,24 +32,41 @@ class Packing:
     flattening: float = 1.0  #: extent in z, relative to the stated diameter
     aligned: bool = False  #: whether neighbours point the same way, as in an epithelium
     rows: bool = False  #: whether nuclei stand on a lattice
+    second_fill: float = 0.0  #: share of the volume that a second population tries to take
+    second_width: float = 1.0  #: of its nuclei, relative to the stated diameter
+    second_aspect: float = 1.0  #: their length over their width; below 1 they are discs
 
     @classmethod
     def random(cls, rng: np.random.Generator) -> Packing:
         crowded = rng.random() < 0.6
-        return cls(
+        packing = cls(
             fill=rng.uniform(0.2, 0.75) if crowded else sometimes(rng, 0.93, 0.01, 0.25),
             separation=rng.uniform(0.8, 1.1) if crowded else rng.uniform(0.9, 1.35),
             tissue=rng.uniform(0.15, 0.85) if rng.random() < 0.6 else 1.0,
-            size=math.exp(rng.triangular(-0.32, 0, 0.3)),
+            size=math.exp(rng.triangular(-0.45, 0, 0.5)),
             size_spread=rng.uniform(0.02, 0.2),
             elongation=rng.triangular(0.03, 0.08, 0.42),
             shrunken=sometimes(rng, 0.3, 0.03, 0.2),
             wobble=rng.triangular(0, 0.02, 0.11),
             bending=sometimes(rng, 0.3, 0.15, 0.5),
-            flattening=math.exp(rng.triangular(-0.3, 0, 0.42)),
+            flattening=math.exp(rng.triangular(-0.55, 0, 0.6)),
             aligned=rng.random() < 0.25,
-            rows=rng.random() < 0.12,
+            rows=rng.random() < 0.08,
         )
+        kind = rng.random()
+        if kind < 0.14:  # two sizes
+            small = log_uniform(rng, 0.47, 1.05)
+            large = min(small * rng.uniform(1.6, 3.6), rng.uniform(1.9, 2.4))
+            packing = replace(packing, second_fill=log_uniform(rng, 0.05, 0.4), second_width=large, shrunken=0)
+            fill = min(packing.fill, log_uniform(rng, 0.05, 0.8) * small**2)
+            return replace(packing, size=small, fill=fill, flattening=packing.flattening**0.5, rows=False)
+        if kind < 0.36:  # spindles, as in muscle and vessels, or the flat nuclei of a lining
+            width, aspect = rng.uniform(0.5, 1), rng.uniform(2.5, 5.5)
+            if rng.random() < 0.2:
+                width, aspect = rng.uniform(1, 1.7), rng.uniform(0.3, 0.55)
+            packing = replace(packing, fill=packing.fill * rng.random(), flattening=packing.flattening**0.5)
+            return replace(packing, second_fill=log_uniform(rng, 0.08, 0.6), second_width=width, second_aspect=aspect)
+        return packing
 
 
 @dataclass(frozen=True)
@@ -62,13 +79,63 @@ class Ellipsoids:
     def __getitem__(self, keep: NDArray[np.bool_ | np.intp]) -> Ellipsoids:
         return Ellipsoids(self.centres[keep], self.frames[keep])
 
+    @property
+    def extents(self) -> Floats:
+        """(n, 3): the sides of each one's bounding box."""
+        return np.asarray(2 * np.linalg.norm(np.linalg.inv(self.frames), axis=2))
+
+    @property
+    def radii(self) -> Floats:
+        """(n, 3): the half lengths of each one's own axes."""
+        return np.asarray(1 / np.linalg.norm(self.frames, axis=2))
+
     def inside(self, shape: Shape, margin: float = 0) -> NDArray[np.bool_]:
         """Mark those centred at least ``margin`` voxels within a volume."""
         return np.asarray(np.minimum(self.centres, np.array(shape) - 1 - self.centres).min(axis=1) >= margin)
 
 
 def place(rng: np.random.Generator, shape: Shape, diameter: float, packing: Packing) -> Ellipsoids:
-    """Scatter ellipsoids over a volume and a little beyond its faces, and push them apart."""
+    """Scatter ellipsoids over a volume and a little beyond its faces, so that none lies deep in another."""
+    first = _first_population(rng, shape, diameter, packing)
+    if not packing.second_fill:
+        return first
+    second = _second_population(rng, shape, diameter, packing)
+    both = Ellipsoids(np.concatenate([second.centres, first.centres]), np.concatenate([second.frames, first.frames]))
+    return _make_room(both, len(second.centres), packing.separation)
+
+
+def _second_population(rng: np.random.Generator, shape: Shape, diameter: float, packing: Packing) -> Ellipsoids:
+    radii = diameter / 2 * packing.second_width * np.array([packing.second_aspect, 1, 1])
+    extent = np.array(shape) + radii.max()
+    count = rng.poisson(extent.prod() * packing.second_fill / (4 / 3 * math.pi * radii.prod())) + 1
+    turns = Rotation.from_quat(rng.normal(size=(count, 4)))
+    if packing.aligned:
+        turns = Rotation.from_rotvec(rng.normal(0, 0.15, (count, 3))) * turns[0]
+    radii = radii * np.exp(rng.normal(0, 0.06, (count, 3)) + rng.normal(0, packing.size_spread / 2, (count, 1)))
+    frames = turns.as_matrix() / radii[:, :, None] / (packing.flattening, 1, 1)
+    return Ellipsoids(rng.random((count, 3)) * extent - (extent - shape) / 2, frames)
+
+
+def _make_room(ellipsoids: Ellipsoids, leading: int, separation: float) -> Ellipsoids:
+    """Let each of the ``leading`` ellipsoids in turn remove the later ones that it overlaps."""
+    axes = np.linalg.inv(ellipsoids.frames)
+    spreads = axes @ axes.swapaxes(1, 2)
+    keep = np.ones(len(axes), bool)
+    # Perram and Wertheim's contact function: the factor by which two ellipsoids must grow to touch, squared.
+    shares = np.array([0.25, 0.5, 0.75])[:, None, None, None]
+    reach = np.linalg.norm(axes, axis=1).max(axis=1) * separation
+    for index in range(leading):
+        if keep[index]:
+            offsets = ellipsoids.centres - ellipsoids.centres[index]
+            near = np.flatnonzero(keep & (np.linalg.norm(offsets, axis=1) < reach + reach[index]))
+            near = near[near > index]
+            mixed = spreads[index] / shares + spreads[near] / (1 - shares)
+            contact = (offsets[near, None] @ np.linalg.solve(mixed, offsets[None, near, :, None])).max(axis=0)
+            keep[near[contact.ravel() < (0.95 * separation) ** 2]] = False
+    return ellipsoids[keep]
+
+
+def _first_population(rng: np.random.Generator, shape: Shape, diameter: float, packing: Packing) -> Ellipsoids:
     radius = diameter / 2 * packing.size
     centres = _starting_points(rng, shape, radius, packing)
     if packing.tissue < 1:

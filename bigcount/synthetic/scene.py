@@ -1,12 +1,13 @@
 """A whole simulated volume with its truth."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bigcount.geometry import Shape
-from bigcount.synthetic.fields import Field, log_uniform
+from bigcount.synthetic.fields import Field, log_uniform, sometimes
 from bigcount.synthetic.optics import Optics, photograph
 from bigcount.synthetic.placement import Packing, place
 from bigcount.synthetic.shapes import draw
@@ -32,11 +33,39 @@ def as_uint16(image: Field) -> NDArray[np.uint16]:
 def random_specimen(rng: np.random.Generator, diameter: float) -> tuple[Packing, Stain, Optics]:
     """Draw from all that the shipped counter is trained on."""
     packing, look = Packing.random(rng), Stain.random(rng)
-    cleared = rng.random() < 0.1
+    kind = rng.random()
+    cleared = kind < 0.12
+    optics = Optics.random(rng, diameter, overview=cleared)
     if cleared:  # a whole organ at low magnification, in which a few nuclei barely stand out from glowing tissue
-        packing = replace(packing, fill=log_uniform(rng, 0.01, 0.2), rows=False)
-        look = replace(look, variation=rng.uniform(0.3, 0.8), autofluorescence=log_uniform(rng, 0.6, 12), specks=0)
-    return packing, look, Optics.random(rng, diameter, overview=cleared)
+        packing = replace(packing, fill=log_uniform(rng, 0.01, 0.2), rows=False, second_fill=0)
+        packing = replace(packing, size=math.exp(rng.triangular(-0.35, 0, 0.35)))
+        look = replace(look, variation=rng.uniform(0.3, 0.8), autofluorescence=log_uniform(rng, 0.6, 12))
+        look = replace(look, specks=0, debris=0, wedges=0, mottle=0, ghosts=0)
+        optics = replace(optics, saturation=np.inf, masked=0, denoising=0, unevenness=optics.unevenness / 2)
+        optics = replace(optics, stripes=optics.stripes * min(1, 4 / look.autofluorescence))
+    elif kind < 0.24:  # an organoid in a screen: few planes, little noise, much stray light and many dead cells
+        packing = replace(packing, tissue=rng.uniform(0.1, 0.6), fill=rng.uniform(0.08, 0.5), rows=False)
+        look = replace(look, debris=sometimes(rng, 0.8, 0.1, 1), bodies=sometimes(rng, 0.7, 0.1, 0.7), wedges=0)
+        look = replace(look, cytoplasm=log_uniform(rng, 0.05, 0.4), ghosts=log_uniform(rng, 0.04, 0.35), mottle=0)
+        look = replace(look, specks=sometimes(rng, 0.8, 0.01, 0.3), variation=rng.uniform(0.1, 0.5))
+        noise = log_uniform(rng, 0.002, 0.03)
+        optics = Optics(
+            blur_xy=rng.uniform(0.05, 0.1),
+            blur_z=rng.uniform(0.15, 0.45),
+            defocus=log_uniform(rng, 0.8, 5),
+            cone_length=log_uniform(rng, 0.7, 2),
+            cone_slope=log_uniform(rng, 0.08, 0.4),
+            aberration=rng.triangular(-1, 0, 1),
+            haze=log_uniform(rng, 0.1, 1.5),
+            haze_width=rng.uniform(0.7, 2),
+            unevenness=rng.uniform(0.1, 0.5),
+            fading=rng.uniform(-1.8, 1.8),
+            step=(diameter / rng.uniform(1.8, 5), 1, 1),
+            read_noise=noise,
+            shot_noise=noise,
+            masked=rng.uniform(0.2, 0.7) * (rng.random() < 0.7),
+        )
+    return packing, look, optics
 
 
 def simulate(

@@ -46,7 +46,7 @@ def draw(rng: np.random.Generator, shape: Shape, diameter: float, ellipsoids: El
     anchors = (ellipsoids.centres + warp[:, *voxels.T].T).astype(np.float32)
     bends = np.clip(rng.normal(0, packing.bending, len(anchors)), -0.7, 0.7).astype(np.float32)
     longest = np.linalg.norm(ellipsoids.frames, axis=2).argmin(axis=1)
-    reach = (_REACH + abs(bends[:, None]) / 2) * np.linalg.norm(np.linalg.inv(ellipsoids.frames), axis=2) + wobble
+    reach = (_REACH + abs(bends[:, None]) / 2) * ellipsoids.extents / 2 + wobble
     starts = np.maximum(np.ceil(ellipsoids.centres - reach), 0).astype(int).tolist()
     stops = np.maximum(np.ceil(ellipsoids.centres + reach), 0).astype(int).tolist()
     for index, frame in enumerate(ellipsoids.frames.astype(np.float32)):

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bigcount.geometry import Shape, as_shape
-from bigcount.synthetic.fields import Field, blur, log_uniform, smooth_noise, sometimes
+from bigcount.geometry import as_shape
+from bigcount.synthetic import clutter
+from bigcount.synthetic.fields import Field, blur, log_uniform, smooth_noise, sometimes, texture
 from bigcount.synthetic.shapes import Nuclei
 
 
@@ -28,6 +29,9 @@ class Stain:
     bodies: float = 0.0  #: brightness of round cells, twice as wide as a nucleus, that are stained throughout
     sheets: float = 0.0  #: brightness of walls and membranes
     fibres: float = 0.0  #: brightness of fibres and vessels
+    debris: float = 0.0  #: brightness of grainy heaps, as dead cells leave them
+    wedges: float = 0.0  #: brightness of the gaps where three tubules meet
+    mottle: float = 0.0  #: σ of smooth, random swells in the background
 
     @classmethod
     def random(cls, rng: np.random.Generator) -> Stain:
@@ -42,11 +46,14 @@ class Stain:
             mitotic=sometimes(rng, 0.55, 0.03, 0.3),
             cytoplasm=sometimes(rng, 0.6, 0.02, 0.4),
             autofluorescence=sometimes(rng, 0.4, 0.03, 0.6) + sometimes(rng, 0.04, 0.6, 5),
-            specks=sometimes(rng, 0.5, 0.004, 0.25),
-            ghosts=sometimes(rng, 0.25, 0.01, 0.06),
-            bodies=sometimes(rng, 0.2, 0.05, 0.35),
-            sheets=sometimes(rng, 0.18, 0.2, 5),
-            fibres=sometimes(rng, 0.15, 0.3, 4),
+            specks=sometimes(rng, 0.5, 0.004, 0.5),
+            ghosts=sometimes(rng, 0.3, 0.02, 0.25),
+            bodies=sometimes(rng, 0.2, 0.05, 0.5),
+            sheets=sometimes(rng, 0.14, 0.2, 5),
+            fibres=sometimes(rng, 0.12, 0.3, 4),
+            debris=sometimes(rng, 0.25, 0.1, 1.5),
+            wedges=sometimes(rng, 0.1, 0.3, 2),
+            mottle=sometimes(rng, 0.25, 0.015, 0.14),
         )
 
 
@@ -57,30 +64,32 @@ def stain(rng: np.random.Generator, nuclei: Nuclei, diameter: float, look: Stain
     around = np.zeros(shape, np.float32)
     if look.cytoplasm:
         cells = np.minimum(3 * blur(inside, [diameter * rng.uniform(0.15, 0.5)] * 3), 1)
-        around += look.cytoplasm * cells * _texture(rng, shape, diameter * rng.uniform(0.08, 0.3), 0.35)
+        around += look.cytoplasm * cells * texture(rng, shape, diameter * rng.uniform(0.08, 0.3), 0.35)
     if look.ghosts:
         lumps = smooth_noise(rng, shape, diameter * rng.uniform(0.25, 0.5)) - rng.uniform(0.5, 1.8)
         around += look.ghosts * np.clip(3 * lumps, 0, 1)
     if look.sheets:
-        around += look.sheets * _sheet(rng, shape, diameter, rng.uniform(0.04, 0.09))
+        around += look.sheets * clutter.sheet(rng, shape, diameter, rng.uniform(0.04, 0.09))
     if look.fibres:
         width = rng.uniform(0.06, 0.16)
-        around += look.fibres * _sheet(rng, shape, diameter, width) * _sheet(rng, shape, diameter, width)
+        around += look.fibres * clutter.sheet(rng, shape, diameter, width) * clutter.sheet(rng, shape, diameter, width)
     if look.specks:
-        around += log_uniform(rng, 0.4, 3) * _balls(rng, shape, diameter, look.specks, (0.06, 0.19))
+        around += log_uniform(rng, 0.4, 3) * clutter.balls(rng, shape, diameter, look.specks, (0.06, 0.17))
     if look.bodies:
-        around += look.bodies * _balls(rng, shape, diameter, log_uniform(rng, 0.005, 0.04), (0.75, 1.2))
+        around += look.bodies * clutter.cell_bodies(rng, shape, diameter)
+    if look.debris:
+        around += look.debris * clutter.debris(rng, shape, diameter)
+    if look.wedges:
+        around += look.wedges * clutter.wedges(rng, shape, diameter)
     dye: Field = around * (1 - inside) + inside * _chromatin(rng, nuclei, diameter, look)
     if look.autofluorescence:
         edge = smooth_noise(rng, shape, diameter * rng.uniform(1, 4)) + rng.uniform(0, 2)
         grain = rng.uniform(0.02, 0.3) * min(1, 0.3 / look.autofluorescence)
-        texture = _texture(rng, shape, diameter * log_uniform(rng, 0.07, 0.6), grain)
-        dye += look.autofluorescence * np.clip(edge * log_uniform(rng, 1, 12), 0, 1) * texture
+        grains = texture(rng, shape, diameter * log_uniform(rng, 0.07, 0.6), grain)
+        dye += look.autofluorescence * np.clip(edge * log_uniform(rng, 1, 12), 0, 1) * grains
+    if look.mottle:
+        dye += look.mottle * np.maximum(4 + smooth_noise(rng, shape, diameter * log_uniform(rng, 0.12, 0.6)), 0)
     return dye
-
-
-def _texture(rng: np.random.Generator, shape: Shape, sigma: float, strength: float) -> Field:
-    return np.exp(strength * smooth_noise(rng, shape, sigma) - strength**2 / 2)
 
 
 def _chromatin(rng: np.random.Generator, nuclei: Nuclei, diameter: float, look: Stain) -> Field:
@@ -90,9 +99,9 @@ def _chromatin(rng: np.random.Generator, nuclei: Nuclei, diameter: float, look: 
     owner, depth, offset = nuclei.owner[near], np.maximum(nuclei.depth[near], 0), nuclei.offset[:, near]
 
     smallness = np.cbrt(abs(np.linalg.det(nuclei.ellipsoids.frames)))
-    brightness = (smallness / np.median(smallness) if count else smallness) ** look.packing_gain
+    brightness = np.maximum((smallness / np.median(smallness) if count else smallness) ** look.packing_gain, 0.55)
     dye = (brightness * np.exp(look.variation * np.clip(rng.normal(size=count), -2.2, 2.5)))[owner]
-    dye *= _texture(rng, shape, diameter * log_uniform(rng, 0.05, 0.15), look.speckle)[near]
+    dye *= texture(rng, shape, diameter * log_uniform(rng, 0.05, 0.15), look.speckle)[near]
     dye *= (1 + look.rim * np.exp(-depth / 0.25)) / (1 + 0.45 * look.rim)
     if look.nucleoli:
         spots = rng.normal(0, 0.22, (3, count))
@@ -110,28 +119,4 @@ def _chromatin(rng: np.random.Generator, nuclei: Nuclei, diameter: float, look: 
 
     field = np.zeros(shape, np.float32)
     field[near] = dye
-    return field
-
-
-def _sheet(rng: np.random.Generator, shape: Shape, diameter: float, width: float) -> Field:
-    """Return a curved wall, ``width`` diameters thick: the zero level of a smooth field."""
-    sigma = diameter * rng.uniform(1, 3)
-    distance = smooth_noise(rng, shape, sigma) * (sigma / (width * diameter))
-    return np.exp(-np.minimum(distance**2 / 2, 20)) * _texture(rng, shape, diameter / 2, 0.25)
-
-
-def _balls(
-    rng: np.random.Generator, shape: Shape, diameter: float, density: float, radii: tuple[float, float]
-) -> Field:
-    """Scatter ``density`` balls to the volume of one nucleus. Their radii, in diameters, lie within ``radii``."""
-    field = np.zeros(shape, np.float32)
-    for _ in range(rng.poisson(density * field.size / (0.52 * diameter**3))):
-        centre, radius = rng.random(3) * shape, diameter * log_uniform(rng, *radii)
-        box = tuple(
-            slice(max(int(c - radius), 0), min(int(c + radius) + 2, size))
-            for c, size in zip(centre, shape, strict=True)
-        )
-        z, y, x = (axis - c for axis, c in zip(np.ogrid[box], centre, strict=True))
-        ball = np.clip(radius + 0.5 - np.sqrt(z * z + y * y + x * x), 0, 1)
-        field[box] += log_uniform(rng, 0.5, 2) * ball
     return field

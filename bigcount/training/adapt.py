@@ -1,7 +1,6 @@
 """The paper's whole chain for one volume: subvolumes, SpCycleGAN, synthetic pairs, and a fine-tuned counter."""
 
 import logging
-import math
 import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -9,28 +8,28 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 from torch.utils.data import Dataset
 
-from bigcount.backend import choose_device
-from bigcount.counting.intensity import Intensity
+from bigcount.backend import choose_device, get_backend
+from bigcount.counting.components import find_cores
 from bigcount.counting.scale import regrid
 from bigcount.errors import BigcountError
 from bigcount.evaluation.rules import score_centres
-from bigcount.geometry import PerAxis
+from bigcount.geometry import Box, PerAxis
 from bigcount.io.atomic import require_new, require_outside
 from bigcount.io.sources import open_volume
-from bigcount.networks.generator import Generator
-from bigcount.networks.weights import Settings, load_model, read_tensors, save_model
+from bigcount.networks.weights import Generator, Settings, load_model, read_tensors, save_model
 from bigcount.training.gan import CountingGan
 from bigcount.training.loop import Running, checkpoint_of, fit
-from bigcount.training.painter import KIND, Painter, nuclei_like, sketch
-from bigcount.training.patches import add_faces, random_pair
+from bigcount.training.painter import KIND, Painter, nuclei_like
+from bigcount.training.patches import TRIM, Batches, Patch, random_patch, stack
 from bigcount.training.recipe import CycleRecipe, Recipe
 from bigcount.training.rounding import round_to_integers
 from bigcount.training.spcyclegan import choose_size, describe, learn_painter, require_room, subvolume_side
-from bigcount.training.subvolumes import nuclei_in, pick_subvolumes
+from bigcount.training.subvolumes import pick_subvolumes
 
 _PAINTING, _PAIRING, _TUNING = 0.5, 0.06, 0.4  # shares of the time
 _TUNE = Recipe(steps=20_000, kernel_rate=0.003, adam_rate=0.001, frozen_from=0)
@@ -78,7 +77,7 @@ def adapt(
 
     rng, settings = np.random.default_rng([seed, 1]), shipped.settings
     painted = _paint_pairs(rng, Painter.load(painter_path).to(chosen), _PAIRING * 60 * minutes)
-    held_out = [painted[:_HELD_OUT], [random_pair(rng, _TUNE.side, settings.diameter) for _ in range(3 * _HELD_OUT)]]
+    held_out = [painted[:_HELD_OUT], [random_patch(rng, _TUNE.side, settings.diameter) for _ in range(3 * _HELD_OUT)]]
     before = np.array([_f1(shipped.generator, settings, pairs) for pairs in held_out])
     if before[0] < _LEAST_F1:
         raise BigcountError(
@@ -90,7 +89,7 @@ def adapt(
     gan = CountingGan(settings, replace(_TUNE, seed=seed), chosen)
     gan.generator.load_state_dict(shipped.generator.state_dict())
     run = asdict(gan.recipe) | {"adapted_from": shipped.sha256, "spcyclegan": painted_by}
-    batches = _Mixed(painted[_HELD_OUT:], gan.recipe, settings.diameter)
+    batches = _Mixed(painted[_HELD_OUT:], gan.recipe, settings)
     fit(gan, batches, checkpoint_of(out), run, steps=_TUNE.steps, seconds=_TUNING * 60 * minutes, running=running)
     after = np.array([_f1(gan.generator.cpu().eval(), settings, pairs) for pairs in held_out])
     for kind, old, new in zip(("painted", "simulated"), before, after, strict=True):
@@ -101,44 +100,50 @@ def adapt(
     checkpoint_of(out).unlink()
 
 
-def _paint_pairs(rng: np.random.Generator, painter: Painter, seconds: float) -> list[Tensor]:
-    """Return images stacked on their distance maps: as many as there is time for."""
-    specimen, shape, deadline = painter.specimen, (_TUNE.side,) * 3, time.monotonic() + seconds
+def _paint_pairs(rng: np.random.Generator, painter: Painter, seconds: float) -> list[Patch]:
+    """Return painted patches: as many as there is time for."""
+    specimen, deadline = painter.specimen, time.monotonic() + seconds
+    shape, inner = (_TUNE.side + 2 * TRIM,) * 3, (slice(TRIM, -TRIM),) * 3
     # A painter knows only slices, so the microscope's spacing between them is added here.
-    count = round(_TUNE.side / specimen.step[0])
-    planes = ((np.arange(count) + 0.5) * _TUNE.side / count).astype(int)
-    pairs: list[Tensor] = []
-    while len(pairs) < 2 * _HELD_OUT or (len(pairs) < _MOST_PAIRS and time.monotonic() < deadline):
+    count = round(shape[0] / specimen.step[0])
+    planes = ((np.arange(count) + 0.5) * shape[0] / count).astype(int)
+    patches: list[Patch] = []
+    while len(patches) < 2 * _HELD_OUT or (len(patches) < _MOST_PAIRS and time.monotonic() < deadline):
         nuclei = nuclei_like(rng, shape, specimen)
-        image = painter.paint(rng, sketch(rng, nuclei, specimen.diameter, specimen)).numpy()
-        pairs.append(torch.from_numpy(np.stack([regrid(image[planes], shape), np.maximum(nuclei.depth, 0)])))
-    return pairs
+        image = regrid(painter.photograph(rng, nuclei, specimen.diameter)[planes], shape)[inner]
+        patches.append(Patch.of_drawn(image.copy(), nuclei, specimen.diameter, TRIM))
+    return patches
 
 
 @dataclass(frozen=True)
 class _Mixed(Dataset[list[Tensor]]):
     """Batches that are half simulated, so that the counter keeps what a painter cannot teach it."""
 
-    painted: list[Tensor]
+    painted: list[Patch]
     recipe: Recipe
-    diameter: float
+    settings: Settings
 
     def __getitem__(self, index: int) -> list[Tensor]:
-        rng = np.random.default_rng([self.recipe.seed, index, 2])
-        pairs = []
-        for _ in range(self.recipe.batch // 2):
-            pair = self.painted[rng.integers(len(self.painted))].rot90(int(rng.integers(4)), (2, 3))
-            pair = pair.flip([axis for axis in (1, 2) if rng.random() < 0.5])
-            pair[0] = Intensity(0, math.exp(rng.normal(0, 0.25))).apply(Intensity(0, 1).undo(pair[0]))
-            pairs += [add_faces(rng, pair), random_pair(rng, self.recipe.side, self.diameter)]
-        return list(torch.stack(pairs, dim=1))
+        rng, half = np.random.default_rng([self.recipe.seed, index, 2]), self.recipe.batch // 2
+        painted = stack(
+            [self.painted[at].example(rng, self.settings) for at in rng.integers(len(self.painted), size=half)]
+        )
+        simulated = Batches(self.recipe.seed, half, self.recipe.side, self.settings)[index]
+        return [torch.cat(parts) for parts in zip(painted, simulated, strict=True)]
 
 
 @torch.no_grad()
-def _f1(generator: Generator, settings: Settings, pairs: list[Tensor]) -> float:
+def _f1(generator: Generator, settings: Settings, patches: list[Patch]) -> float:
     """Match the cores of the generator's distance maps with those of the true ones."""
-    images, truths = torch.stack(pairs, dim=1)
-    # The maps stand on top of each other, with a gap.
-    stacks = (functional.pad(maps, (0, 0, 0, 0, 0, 8)).flatten(0, 1) for maps in (generator(images).sigmoid(), truths))
-    found, true = (nuclei_in(stack.mul(255).round().byte().numpy(), settings) for stack in stacks)
+    rng = np.random.default_rng(0)
+    images, truths, *_ = stack([patch.example(rng, settings) for patch in patches])
+    found, true = (_cores(maps, settings) for maps in (generator(images)["distance"][..., 0].sigmoid(), truths))
     return score_centres(found, true, None, np.full(3, settings.diameter)).f1 or 0.0
+
+
+def _cores(maps: Tensor, settings: Settings) -> NDArray[np.float64]:
+    """Return the centres of the cores in distance maps that stand on top of each other, with a gap."""
+    distance = functional.pad(maps, (0, 0, 0, 0, 0, 8)).flatten(0, 1).clamp(min=0).mul(255).byte().numpy()
+    whole = Box.of(distance.shape)
+    cores = find_cores(get_backend("cpu"), distance, int(settings.threshold * 255), whole, whole.shape).cores
+    return cores.centres[cores.sizes >= settings.min_core]

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -47,15 +48,15 @@ def train_counter(
     require_new(out)
     raw = recipe.content == "squared"
     settings, described = settings or (PAPER if raw else Settings()), asdict(recipe)
-    simulated = Batches(recipe.seed, recipe.batch, recipe.side, settings.diameter)
+    simulated = Batches(recipe.seed, recipe.batch, recipe.side, settings)
     batches: Dataset[list[Tensor]] = simulated
     if pairs is not None:
-        batches = Cubes(*read_pairs(Path(pairs)), settings.diameter, recipe)
-        described["pairs_sha256"] = sha256_of(batches.cubes)
+        batches = Cubes(*read_pairs(Path(pairs)), settings, recipe)
+        described["pairs_sha256"] = sha256_of(torch.from_numpy(cube.image) for cube in batches.cubes)
     elif raw:
         rng, shape = np.random.default_rng(recipe.seed), (2 * recipe.side,) * 3
         made = (make_pair(rng, get_backend(chosen), shape, settings.diameter)[0] for _ in range(_PAPER_VOLUMES))
-        batches = Cubes(made, settings.diameter, settings.diameter, recipe)
+        batches = Cubes(made, settings.diameter, settings, recipe)
     gan = CountingGan(settings, recipe, chosen)
     run = {"recipe": described, "settings": asdict(settings)}
     fit(gan, batches, checkpoint_of(out), run, steps=recipe.steps, running=running)

@@ -1,16 +1,21 @@
 """One step of the counting GAN (Han et al., equations 3 to 5)."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss, softplus
+from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss, smooth_l1_loss, softplus
 
 from bigcount.backend import Device
 from bigcount.networks.discriminator import Discriminator
-from bigcount.networks.generator import channels_last
+from bigcount.networks.generator import Maps, channels_last
 from bigcount.networks.weights import Settings
 from bigcount.training.loop import Trainer
 from bigcount.training.muon import Muon
 from bigcount.training.recipe import Recipe
+
+_MOST_JUDGED = 2  # patches of a batch that the discriminator sees
+_THIN_SHARE = 0.15  # of the steps
+_HAS_BFLOAT16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))  # other processors emulate it, slowly
 
 
 class CountingGan(Trainer):
@@ -38,15 +43,20 @@ class CountingGan(Trainer):
     def step(self, index: int, progress: float, batch: list[Tensor]) -> dict[str, float]:
         if self.recipe.annealed:
             self._anneal(index, progress)
-        images, truth = (tensor.to(self.device) for tensor in batch)
-        logits = self.generator(images)
+        images, depth, weights, votes = (tensor.to(self.device) for tensor in batch)
+        maps = self._draw(images, np.random.default_rng([self.recipe.seed, index, 3]))
+        logits, truth = maps["distance"][..., 0], depth.clamp(min=0)
         if self.recipe.content == "squared":
             content = mse_loss(255 * logits.sigmoid(), 255 * truth)
         else:  # Cross-entropy keeps its gradient where the sigmoid is flat, which squared error does not.
-            content = binary_cross_entropy_with_logits(logits, truth, weight=1 + 2 * truth)
+            # What decides a count is where a nucleus is, or is taken to be.
+            stakes = torch.maximum(truth, logits.detach().sigmoid())
+            content = binary_cross_entropy_with_logits(logits, truth, weight=1 + 4 * weights * stakes)
+        if "votes" in maps:
+            content = content + _outline_loss(maps, depth, votes)
 
         start = (self.recipe.side - self.recipe.judged_side) // 2
-        middle = (slice(None), *[slice(start, start + self.recipe.judged_side)] * 3)
+        middle = (slice(_MOST_JUDGED), *[slice(start, start + self.recipe.judged_side)] * 3)
         # True and generated maps share a batch, so that its statistics cannot give them away.
         real, fake = self.discriminator(torch.cat([truth[middle], logits[middle].sigmoid()])).chunk(2)
         adversarial = softplus(-fake).mean()
@@ -60,9 +70,31 @@ class CountingGan(Trainer):
             optimiser.step()
         return {"content": content.item(), "adversarial": adversarial.item(), "discriminator": judging.item()}
 
+    def _draw(self, images: Tensor, rng: np.random.Generator) -> Maps:
+        """Run the generator: now and then on thin slabs of the patches, in which it sees two faces at once."""
+        axis, thickness = int(rng.choice([1, 2, 3], p=[0.7, 0.15, 0.15])), int(rng.choice([8, 12, 16]))
+        if rng.random() > _THIN_SHARE or self.recipe.side % thickness or self.recipe.content == "squared":
+            with torch.autocast("cpu", torch.bfloat16, enabled=_HAS_BFLOAT16):
+                return {name: each.float() for name, each in self.generator(images).items()}
+        # These stay in float32: in bfloat16, oneDNN gives wrong gradients where a slab is two cells deep.
+        maps = self.generator(torch.cat(images.split(thickness, axis)))
+        return {name: torch.cat(slabs.split(len(images)), axis) for name, slabs in maps.items()}
+
     def _anneal(self, index: int, progress: float) -> None:
         factor = min((index + 1) / 50, 1, (1 - progress) / 0.7)
         for name in self.optimisers.keys() - {"judge"}:
             self.optimisers[name].param_groups[0]["lr"] = factor * self.optimisers[name].defaults["lr"]
         # Counting uses fixed batch statistics, so the last steps learn under them too.
         self.generator.train(progress < self.recipe.frozen_from)
+
+
+def _outline_loss(maps: Maps, depth: Tensor, votes: Tensor) -> Tensor:
+    """Return the loss of the heads that tell which nucleus a voxel belongs to, and how large that is."""
+    inside = binary_cross_entropy_with_logits(maps["inside"][..., 0], (6 * depth + 0.5).clamp_(0, 1))
+    weighed = votes[..., -1].nonzero(as_tuple=True)
+    offsets, sizes, weights = votes[weighed].split(3, dim=1)
+    n, z, y, x = weighed
+    errors = 0.4 * smooth_l1_loss(maps["votes"][weighed], offsets, reduction="none", beta=0.5)
+    errors += 2 * smooth_l1_loss(maps["sizes"][n, z // 2, y // 2, x // 2], sizes, reduction="none", beta=0.1)
+    loss: Tensor = 0.25 * inside + (errors * weights).sum() / votes[..., -1].numel()
+    return loss

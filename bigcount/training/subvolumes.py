@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,17 +14,16 @@ from torch import Tensor
 from bigcount.backend import get_backend
 from bigcount.blockwise.cluster import Cluster
 from bigcount.blockwise.run import Reader
-from bigcount.counting.calibrate import find_diameter, sample_intensity, show_diameter
-from bigcount.counting.components import find_cores
-from bigcount.counting.intensity import Intensity
-from bigcount.counting.options import choose_spacing
-from bigcount.counting.predict import predict, seen_from
-from bigcount.counting.readings import blobs_in
+from bigcount.counting.calibrate import calibrate
+from bigcount.counting.detections import Sampler
+from bigcount.counting.diameter import find_diameter
+from bigcount.counting.options import choose_spacing, show_diameter
 from bigcount.counting.scale import Scale, read_resampled
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, Lengths, PerAxis, Shape, as_lengths, as_shape, show
+from bigcount.io.sources import open_volume
 from bigcount.io.volume import Volume
-from bigcount.networks.weights import Model, Settings
+from bigcount.networks.weights import Model
 from bigcount.synthetic.fields import Field, blur
 
 _MOST_SUBVOLUMES = 16
@@ -71,29 +70,35 @@ def pick_subvolumes(
     spacing: PerAxis | None = None,
     progress: bool = False,
 ) -> Sample:
-    """Take the boxes, up to ``side`` model voxels wide, in which the survey met most nuclei."""
+    """Take the boxes, up to ``side`` model voxels wide, in which the calibration met most nuclei."""
     spacing_um = choose_spacing(volume, spacing)
     too_empty = f"{volume.name} is too empty to learn from"
     with Cluster("cpu").start() as runner:
         lengths = find_diameter(runner, volume, model, spacing_um, progress=progress) if diameter is None else diameter
         diameter_voxels = show_diameter(volume, spacing_um, lengths, estimated=diameter is None)[1]
-        windows, intensity = sample_intensity(runner, volume, diameter_voxels, progress=progress)
         extent = np.divide(volume.shape, diameter_voxels)
         if (extent < _LEAST_EXTENT).any():
             raise BigcountError(
                 f"{volume.name} is too small to learn from: it spans {show(extent.round(1))} nuclei and needs "
                 f"{show(_LEAST_EXTENT)}; give a larger volume, or check --diameter."
             )
-        if not intensity:
+        if not (calibration := calibrate(Sampler(runner, volume, model), diameter_voxels, lambda _: None)):
             raise BigcountError(f"{too_empty}: nothing stands out from its noise; check --channel and --diameter.")
         scale = Scale.fit(volume.shape, diameter_voxels, model.settings.diameter)
-        boxes = _busiest(blobs_in(windows).places / scale.step, (_DEPTH, side, side), scale.model_shape)
-        pieces = ((box, [scale.source(seen_from(box, model, scale))]) for box in boxes)
-        read = dict(runner.map(volume, functools.partial(_read, model, scale, intensity), pieces))
+        boxes = _busiest(calibration.found["place"] / scale.step, (_DEPTH, side, side), scale.model_shape)
+        pieces = ((box, [scale.source(box)]) for box in boxes)
+        images = dict(runner.map(volume, functools.partial(_read, scale), pieces))
+        trial = replace(calibration.trial, diameter=as_lengths([model.settings.diameter] * 3), blanks=())
+        found = (Sampler(runner, open_volume(images[box]), model).run([Box.of(box.shape)], [trial]) for box in boxes)
+        centres = {box: each["place"] + box.start for box, (each,) in zip(boxes, found, strict=True)}
 
-    subvolumes = [read[box] for box in boxes if len(read[box].centres)]
+    subvolumes = [
+        Subvolume(calibration.intensity.apply(torch.tensor(images[box]))[:, None], places - box.start)
+        for box, places in centres.items()
+        if len(places)
+    ]
     # Boxes overlap at the far faces, where a nucleus must not count twice.
-    places = np.concatenate([read[box].centres + box.start for box in boxes])
+    places = np.concatenate(list(centres.values()))
     tree = cKDTree(places)
     places = np.delete(places, tree.query_pairs(2, output_type="ndarray")[:, 1], axis=0)
     if len(places) < _FEWEST_NUCLEI:
@@ -126,16 +131,5 @@ def _busiest(places: NDArray[np.float64], cell: Shape, shape: Shape) -> list[Box
     return sorted(Box(start, as_shape(start + sides)) for start, _ in starts.most_common(_MOST_SUBVOLUMES))
 
 
-def _read(model: Model, scale: Scale, intensity: Intensity, box: Box, read: Reader) -> Subvolume:
-    backend = get_backend("cpu")
-    image = intensity.apply(torch.from_numpy(read_resampled(backend, read, scale, box)))
-    tile = Box.of(box.shape).snap((model.generator.stride,) * 3).shape
-    distance = predict(backend, read, box, model=model, scale=scale, intensity=intensity, tile=tile)
-    return Subvolume(image[:, None], nuclei_in(distance, model.settings))
-
-
-def nuclei_in(distance: NDArray[np.uint8], settings: Settings) -> NDArray[np.float64]:
-    """Return the centres of the cores of one whole distance map."""
-    whole = Box.of(distance.shape)
-    cores = find_cores(get_backend("cpu"), distance, int(settings.threshold * 255), whole, whole.shape).cores
-    return cores.centres[cores.sizes >= settings.min_core]
+def _read(scale: Scale, box: Box, read: Reader) -> NDArray[np.float32]:
+    return np.asarray(read_resampled(get_backend("cpu"), read, scale, box))

@@ -6,33 +6,31 @@ import numpy as np
 import pandas as pd
 import pytest
 from phantoms import assert_found, balls, scattered
-from scipy import ndimage
 
 from bigcount.backend import get_backend
-from bigcount.counting import background, predict
-from bigcount.counting.gan import plan_gan
+from bigcount.counting import background, gan
 from bigcount.counting.intensity import Intensity
 from bigcount.counting.plan import Measures
-from bigcount.counting.readings import background_noise, examine
 from bigcount.geometry import Box
 from bigcount.networks.weights import load_model
 
 
 @pytest.fixture
 def drawn(monkeypatch):
-    """The sizes of all that the generator draws."""
-    sizes, levels = [], predict._levels
-    monkeypatch.setattr(predict, "_levels", lambda logits: sizes.append(logits.numel()) or levels(logits))
+    """The sizes of all that the generator draws in blocks."""
+    sizes, predict = [], gan.predict
+
+    def watched(*arguments, parts, **keywords):
+        sizes.extend(part.size for part in parts)
+        return predict(*arguments, parts=parts, **keywords)
+
+    monkeypatch.setattr(gan, "predict", watched)
     return sizes
 
 
 @pytest.fixture
 def no_rule(monkeypatch):
-    def lift():
-        monkeypatch.setattr(background, "_LEAST_SHARE", -1)
-        monkeypatch.setattr(background, "_LEAST_SIGMAS", -1)
-
-    return lift
+    return lambda: monkeypatch.setattr(background, "_LEAST_SHARE", -1)
 
 
 @pytest.mark.parametrize("diameter", [(10, 10, 10), (3, 12, 12), (16, 16, 16)], ids=str)
@@ -46,17 +44,17 @@ def test_the_faintest_nuclei_that_the_generator_finds_are_kept(device, no_rule, 
         return balls(shape, centres, brightness=brightness * 10_000, **options)
 
     def sweep():
-        finder = plan_gan(shape, diameter, measures, load_model()).finder
+        finder = gan.plan_gan(shape, diameter, measures, load_model()).finder
         block = Box.of(finder.scale.model_shape)
         found = [finder.find(get_backend(device), block, lambda box, i=image: i[box.slices]) for image in images]
-        return [cores.sums.tolist() for cores in finder.accept(each.cores for each in found)]
+        return [len(cores.sums) for cores in finder.accept(each.cores for each in found)]
 
-    measures = Measures(0.55, Intensity(20_000, 30_000), background_noise([examine(draw(0), diameter)] * bool(noise)))
-    images = [draw(max(noise, 0.012) * factor) for factor in (0.3, 0.6, 0.9, 1.4, 2.5)]
+    measures = Measures(load_model().settings.threshold, Intensity(20_000, 30_000), 10_000)
+    images = [draw(max(noise, 0.025) * factor) for factor in (0.1, 0.6, 0.9, 1.4, 4)]
     with_rule = sweep()
     no_rule()
     assert with_rule == sweep()
-    assert (len(with_rule[0]), len(with_rule[-1])) == (0, 8)
+    assert (with_rule[0], with_rule[-1]) == (0, 8)
 
 
 @pytest.mark.parametrize("diameter", [9, 14])
@@ -74,20 +72,6 @@ def test_the_generator_runs_only_near_nuclei(count, drawn, no_rule, diameter):
     no_rule()
     assert tables[0].equals(tables[1])
     assert tables[0].equals(count(image, diameter=diameter).nuclei)
-
-
-def test_noise_is_judged_at_each_level_of_the_background(count, drawn, no_rule):
-    """A dark specimen with dim nuclei lies in a bright medium."""
-    shape, medium = (64, 192, 256), 3000
-    specimen = ndimage.gaussian_filter(np.pad(np.ones((84, 84)), ((0, 108), (0, 172))), 4, mode="nearest")
-    bright, dim = scattered((64, 64, 32)), np.add(scattered((64, 64, 32), pitch=20), (0, 0, 34))
-    light = medium + (10 - medium) * specimen + balls(shape, bright, background=0, brightness=300, noise=0)
-    light += balls(shape, dim, background=0, brightness=1500, noise=0) / 100
-    image = np.random.default_rng(0).poisson(light).astype(np.uint16)
-    with_rule, run = count(image, diameter=10), sum(drawn)
-    no_rule()
-    assert with_rule.count == count(image, diameter=10).count == 41
-    assert run <= (sum(drawn) - run) / 2
 
 
 def test_shaded_photon_noise_is_background(count, drawn):

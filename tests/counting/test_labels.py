@@ -13,8 +13,11 @@ from phantoms import balls, scattered
 from skimage.measure import regionprops
 
 import bigcount
+from bigcount.blockwise.tiling import Tiling
 from bigcount.converting import pyramid
 from bigcount.counting.labels import pipeline
+from bigcount.counting.labels.maps import Maps, pack_votes, unpack_votes
+from bigcount.geometry import Box
 from bigcount.io.volume import StoredVoxels
 from bigcount.synthetic.scene import simulate
 
@@ -203,3 +206,13 @@ def test_another_runs_labels_are_not_taken_for_this_ones(count, tmp_path):
     shutil.rmtree(tmp_path / "out/labels.ome.zarr")
     (tmp_path / "backup").rename(tmp_path / "out/labels.ome.zarr")
     np.testing.assert_array_equal(run(threshold=1000).labels, expected)
+
+
+def test_a_map_keeps_votes_of_any_size(tmp_path):
+    block = Box.of((4, 4, 4))
+    maps = Maps(tmp_path, Tiling(block.shape, block.shape, block.shape))
+    maps.number(np.empty(0, np.uint32), np.zeros((1, 1, 1), np.int64))
+    for ways in ([0, 0, 0], [3, 2, 0], [-15, 15, -1]):  # which take one, two and four bytes
+        maps.save(block, np.full(block.shape, pack_votes(np.array(ways)) | 200, np.uint32))
+        body, _ = maps.load(block)
+        assert [way.max() for way in unpack_votes(body)] == ways

@@ -77,7 +77,7 @@ def test_another_option_reuses_nothing(run, store, tmp_path, change):
 def test_another_model_under_the_same_name_reuses_nothing(run, store, tmp_path):
     model = load_model()
     for _ in range(2):
-        model.generator.head.bias.data -= 0.3
+        model.generator.heads["distance"].bias.data -= 0.3
         save_model(tmp_path / "model", model.generator, model.settings, {}, model.integer)
         assert run(store, model=tmp_path / "model") == 0
 
@@ -129,8 +129,9 @@ def test_a_copy_of_the_input_resumes_and_is_read_only_once(count, run, store, tm
 def test_altered_and_renamed_work_files_are_not_trusted(run, store, tmp_path):
     run(store)
     note, (journal,) = tmp_path / "out/.bigcount/measures.note", tmp_path.glob("out/.bigcount/*.blocks")
-    assert '"threshold": 0.55' in note.read_text()
-    note.write_text(note.read_text().replace('"threshold": 0.55', '"threshold": 0.95'))
+    usual = f'"threshold": {load_model().settings.threshold}'
+    assert usual in note.read_text()
+    note.write_text(note.read_text().replace(usual, '"threshold": 0.95'))
     shutil.copy(journal, journal.with_stem(f"{journal.stem} (1)"))
     journal.rename(journal.with_stem(f"{journal.stem}0"))
     assert run(store, block=None) == 0

@@ -1,24 +1,37 @@
 import pytest
 import torch
-from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
-from bigcount.networks.weights import Settings, load_model
+from bigcount.networks.generator import fold, unfold
+from bigcount.networks.weights import Settings
 
 
 @pytest.mark.parametrize("network", ["folded", "plain"])
 @pytest.mark.parametrize("depth", [1, 3, 4])
 def test_a_tile_loses_exactly_its_halo(network, depth):
-    generator = Settings(network, depth=depth).build().for_tiles()
+    generator = Settings(network, 8, 8, depth).build().for_tiles()
     shape = [side + 2 * generator.halo for side in (4, 8, 20)]
-    assert generator(torch.zeros(1, *shape)).shape == (1, 4, 8, 20)
+    assert generator(torch.zeros(1, *shape))["distance"].shape == (1, 4, 8, 20, 1)
 
 
-def test_tiles_give_what_the_network_gave_in_training():
-    trained = load_model().generator
-    image = torch.rand(1, 64, 64, 64, generator=torch.Generator().manual_seed(0))
-    # The first 3³ convolution trims one cell, so a tile's coarse grid starts two voxels earlier.
-    start, halo = 22, trained.halo
-    tile = functional.pad(image, [halo - start, start + 16 + halo - 64] * 3)
-    with torch.no_grad():
-        expected = trained(image)[:, *[slice(start, start + 16)] * 3]
-    torch.testing.assert_close(trained.for_tiles()(tile), expected, atol=1e-3, rtol=1e-3)
+def test_the_halo_is_all_that_can_affect_a_cell():
+    generator = Settings().build().eval()
+    image = (255 * torch.rand(1, 8, 8, 80, generator=torch.Generator().manual_seed(0))).requires_grad_()
+    generator(image)["distance"][..., 40:44, 0].sum().backward()
+    reached = image.grad.abs().sum((0, 1, 2)).nonzero()
+    assert (reached.min(), reached.max() + 1) == (40 - generator.halo, 44 + generator.halo)
+
+
+def test_the_generator_takes_at_most_half_the_arithmetic_of_the_released_one():
+    def operations(settings):
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            settings.build().eval()(torch.zeros(1, 32, 32, 32))
+        return counter.get_total_flops()
+
+    assert operations(Settings()) <= operations(Settings("folded", 16, 40, 3)) / 2
+
+
+@pytest.mark.parametrize("side", [1, 2, 4])
+def test_unfolding_undoes_folding(side):
+    image = torch.arange(2 * 4 * 8 * 12 * 3).view(2, 4, 8, 12, 3)
+    assert unfold(fold(image, side), side).equal(image)

@@ -4,22 +4,30 @@ import numpy as np
 import pytest
 import torch
 
-from bigcount.counting.readings import intensity_of
+from bigcount.backend import get_backend
+from bigcount.counting.lighting import Lighting
+from bigcount.geometry import Box
 from bigcount.networks import integer
-from bigcount.networks.integer import INPUT_STEP, Layer, unfold
+from bigcount.networks.generator import HEADS, OUTPUT_ZERO, unfold
+from bigcount.networks.integer import Held, Layer, in_cells
 from bigcount.networks.weights import load_model
 from bigcount.synthetic.scene import simulate
+
+WHOLE = Box.of((64, 56, 60))
 
 
 @pytest.fixture(scope="module")
 def image():
-    voxels = torch.from_numpy(simulate(np.random.default_rng(3), (62, 54, 58), 9).image)
-    return integer.to_bytes(intensity_of(voxels.numpy(), (9, 9, 9)).apply(voxels) / INPUT_STEP)
+    voxels, backend = simulate(np.random.default_rng(3), WHOLE.shape, 9).image, get_backend("cpu")
+    return torch.from_numpy(Lighting.of(backend, voxels).to_bytes(backend, voxels, 1))
 
 
-def logits_of(image, planes=100):
-    generator = load_model().integer.to(image.device)
-    return unfold(torch.cat(list(generator(image.split(planes)))))[..., 0].cpu()
+def bytes_of(image, box=WHOLE):
+    """Show the generator no more than the box and its halo."""
+    model = load_model()
+    seen = box.grow(model.generator.halo).intersect(WHOLE)
+    heads = model.integer.to(image.device)(Held(image[seen.slices], seen), box, WHOLE.shape, HEADS)
+    return torch.cat(list(heads.values()), -1).cpu()
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN's integer kernels are for x86")
@@ -27,30 +35,29 @@ def test_torch_still_offers_the_integer_kernels():
     assert integer.has_integer_kernels()
 
 
-def test_a_logit_depends_neither_on_the_box_nor_on_the_runs_of_planes(image):
-    whole = logits_of(image)
-    assert whole.shape == (28, 20, 24)
-    for planes in (2, 6, 16):
-        assert logits_of(image, planes).equal(whole)
-    assert logits_of(image[8:, 4:50, 12:]).equal(whole[8:, 4:16, 12:])
+@pytest.mark.parametrize("box", [Box((28, 24, 28), (32, 28, 36)), Box((0, 8, 52), (4, 56, 60))], ids=["inner", "edge"])
+def test_a_cell_s_bytes_do_not_depend_on_the_box(image, box):
+    assert bytes_of(image, box).equal(bytes_of(image)[in_cells(box).slices])
 
 
-def test_every_kernel_gives_the_same_logits(device, image, monkeypatch):
-    expected = logits_of(image)
+def test_every_kernel_gives_the_same_bytes(device, image, monkeypatch):
+    expected = bytes_of(image)
     monkeypatch.setattr(integer, "has_integer_kernels", lambda: False)
-    assert logits_of(image.to(device)).equal(expected)
+    assert bytes_of(image.to(device)).equal(expected)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_weights_and_bytes_do_not_saturate(sign):
     weights = torch.full((16, 40, 3, 3, 3), sign * integer.LARGEST_WEIGHT, dtype=torch.int8)
-    layer = Layer(weights, torch.ones(16), torch.zeros(16, dtype=torch.int32))
-    cells = integer.as_cells(torch.full((3, 3, 3, 40), 255, dtype=torch.uint8))
-    assert layer.unrounded(cells).unique().item() == sign * 64 * 255 * 40 * 27
+    offsets = torch.full((16,), 100 - sign * 64 * 255 * 40 * 27, dtype=torch.int32)
+    cells = torch.full((3, 3, 3, 40), 255, dtype=torch.uint8)
+    assert Layer(weights, torch.full((16,), 2.0**-10), offsets + 100 * 2**10)(cells).unique().item() == 100
 
 
-def test_the_shipped_integers_follow_the_trained_generator(image):
-    true = load_model().generator.for_tiles()(image[None] * INPUT_STEP)[0].sigmoid()
-    errors = (logits_of(image).sigmoid() - true)[true > 0.3]
-    assert len(errors) > 100
-    assert errors.square().mean().sqrt() < 0.01
+@pytest.mark.parametrize(("name", "error"), [("distance", 0.06), ("inside", 0.08), ("votes", 0.1), ("sizes", 0.015)])
+def test_the_shipped_integers_follow_the_trained_generator(image, name, error):
+    model, head = load_model(), HEADS[name]
+    true = model.generator(image[None])[name].detach()
+    cells = model.integer(Held(image, WHOLE), WHOLE, WHOLE.shape, [name])[name]
+    errors = (unfold(cells[None], head.samples).float() - OUTPUT_ZERO) * head.step - true
+    assert errors[true.abs() < 100 * head.step].square().mean().sqrt() < error

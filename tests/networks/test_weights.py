@@ -1,9 +1,11 @@
 import json
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
+from phantoms import assert_found, balls, scattered
 
 from bigcount import BigcountError
 from bigcount.networks.weights import SHIPPED, Settings, load_model, read_tensors, save_model
@@ -18,12 +20,23 @@ def test_the_shipped_model_is_small_and_made_by_the_default_recipe():
 
 
 def test_a_model_carries_its_settings(tmp_path):
-    settings = Settings(fine=8, coarse=8, depth=1, diameter=12, threshold=0.3)
+    settings = Settings("plain", fine=8, depth=1, diameter=12, threshold=0.3)
     generator = settings.build()
     save_model(tmp_path / "m", generator, settings, {})
     loaded = load_model(tmp_path / "m")
     assert loaded.settings == settings
     torch.testing.assert_close(loaded.generator.state_dict(), generator.state_dict())
+
+
+def test_the_released_weights_of_format_1_still_count_and_outline(count):
+    path, centres = Path(__file__).with_name("format_1.safetensors"), scattered((48, 80, 96))
+    assert load_model(path).settings == Settings("folded", 16, 40, 3, threshold=0.55, min_core=4, min_rise=0)
+    image = balls((48, 80, 96), centres)
+    whole, cut = (count(image, model=path, labels=True, block=block) for block in (999, 8))
+    assert_found(whole, centres)
+    assert whole.nuclei.equivalent_diameter.to_numpy() == pytest.approx(10, abs=1.5)
+    assert cut.summary["blocks"] > 1
+    assert cut.nuclei.equals(whole.nuclei)
 
 
 def altered(path, edits=None, **changes):
@@ -38,9 +51,9 @@ BAD = {
     "a pickle": lambda path: torch.save({"weight": torch.zeros(1)}, path),
     "another program's": lambda path: safetensors.torch.save_file({"weight": torch.zeros(1)}, path),
     "a checkpoint": lambda path: altered(path, kind="checkpoint"),
-    "not finite": lambda path: altered(path, {"head.bias": lambda bias: bias * torch.nan}),
+    "not finite": lambda path: altered(path, {"heads.votes.bias": lambda bias: bias * torch.nan}),
     "of another size": lambda path: altered(path, settings={"fine": 8}),
-    "with integers that could overflow": lambda path: altered(path, {"integer.0.weights": lambda w: w.fill_(-128)}),
+    "with integers that could overflow": lambda path: altered(path, {"integer.1.weights": lambda w: w.fill_(-128)}),
     "with integers of another size": lambda path: altered(path, {"integer.3.factors": lambda factors: factors[1:]}),
     "enormous": lambda path: altered(path, settings={"coarse": 10**6}),
 }
@@ -54,6 +67,6 @@ def test_bad_weights_are_refused(tmp_path, kind):
 
 
 def test_weights_of_a_later_format_ask_for_an_upgrade(tmp_path):
-    altered(tmp_path / "m", format_version=2)
+    altered(tmp_path / "m", format_version=3)
     with pytest.raises(BigcountError, match="upgrade"):
         load_model(tmp_path / "m")

@@ -7,6 +7,7 @@ HOSTILE = "<img src=x onerror=alert(1)>&amp;"
 
 def batch(*changes):
     usual = dict.fromkeys(("well", "scene", "timepoint", "channel", "density_per_mm3", "folder", "error"))
+    usual |= {"warnings": None, "diameter_x": 8.5}
     rows = [usual | {"file": "a.tif", "count": 1, "density_per_megavoxel": 2.5} | change for change in changes]
     summary = {"method": "gan", "versions": {"bigcount": "1.0"}}
     return render_overview(rows, [None if row["count"] is None else summary for row in rows])

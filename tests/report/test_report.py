@@ -8,7 +8,7 @@ import pytest
 from phantoms import balls, scattered
 
 from bigcount.io.sources import open_volume
-from bigcount.report.cautions import cautions
+from bigcount.networks.weights import Settings
 from bigcount.report.pictures import gather
 from bigcount.report.single import render_report
 
@@ -26,10 +26,6 @@ def image():
 @pytest.fixture(scope="module")
 def studied(study, image):
     return study(image, **OPTIONS)
-
-
-def headings(studied):
-    return [heading for heading, _ in cautions(*studied)]
 
 
 def assert_rings_are_on_nuclei(page):
@@ -69,7 +65,7 @@ def test_the_page_shows_the_count_and_answers_its_controls(studied, show):
     page.get_by_text("Copied").wait_for()
     methods = page.evaluate("navigator.clipboard.readText()")
     assert "24 × 64 × 96 voxels (z, y, x), each 2 × 1 × 1 µm" in methods
-    assert "above 0.55" in methods
+    assert f"above {Settings().threshold}" in methods
     assert "The count was 72, or 244,000 per mm³" in methods
 
     page.set_viewport_size({"width": 360, "height": 700})
@@ -80,8 +76,8 @@ def test_the_charts_hold_every_nucleus_and_the_true_brightness(studied):
     _, pictures, _ = studied
     assert [np.sum(cells) for cells in pictures["projections"]] == [72, 72]
     assert [sum(histogram["counts"]) for histogram in pictures["histograms"].values()] == [72, 72]
-    assert pictures["brightness"]["contrast"] == pytest.approx(1000, 0.1)
-    assert pictures["brightness"]["noise"] == pytest.approx(20, 0.2)
+    assert pictures["brightness"]["nucleus"] == pytest.approx([1200] * len(pictures["brightness"]["z"]), 0.1)
+    assert pictures["brightness"]["background"] == pytest.approx([200] * len(pictures["brightness"]["z"]), 0.1)
     scores = [found["score"] for found in pictures["gallery"]]
     assert scores == sorted(scores)
 
@@ -149,7 +145,7 @@ def test_nothing_found(study, show, method):
     assert studied[2] is None
     page = show(render_report(*studied))
     assert page.inner_text("#count") == "0"
-    assert "No nuclei were found" in page.inner_text("#cautions")
+    assert "No nucleus of this size" in page.inner_text("#cautions")
     assert "stood out from the noise" in page.inner_text("#methods")
 
 
@@ -173,30 +169,3 @@ def test_one_object_in_a_narrow_volume(study, show):
     narrow[1, 5:30, 1] = 9
     page = show(render_report(*study(narrow, method="objects", threshold=5)))
     assert page.locator("#gallery figcaption").all_inner_texts() == ["25 voxels id 1\n1, 17, 1"]
-
-
-def test_a_clean_volume_gets_no_caution(studied):
-    assert headings(studied) == []
-
-
-@pytest.mark.parametrize(
-    ("spoil", "heading"),
-    [
-        (lambda image: np.minimum(image, 900), "Nuclei are saturated"),
-        (lambda image: image + np.random.default_rng(0).normal(0, 700, SHAPE), "Nuclei are faint against the noise"),
-        (lambda image: 200 + (image - 200.0) * np.geomspace(1, 0.1, 24)[:, None, None], "The signal fades with depth"),
-        (lambda image: image[2:7], "The volume is only a few nuclei thick"),
-    ],
-)
-def test_each_fault_gets_its_caution(study, image, spoil, heading):
-    studied = study(spoil(image), **OPTIONS)
-    assert headings(studied) == [heading]
-    assert heading in render_report(*studied)
-
-
-def test_tiny_nuclei_and_a_steep_curve_get_cautions(studied):
-    summary, pictures, curve = studied
-    steep = curve | {"ratios": np.linspace(2, 0, 9).tolist()}
-    assert headings([summary, pictures, steep]) == ["The count hangs on the threshold"]
-    assert headings([summary, pictures, steep | {"nuclei": 3}]) == []
-    assert headings([summary | {"diameter_voxels": [1.2, 9, 9]}, pictures, None]) == ["Nuclei span very few voxels"]

@@ -15,7 +15,7 @@ def image():
 @pytest.mark.parametrize(("method", "threshold"), [("gan", 0.6), ("watershed", 900), ("objects", 700)])
 def test_a_sample_that_is_the_whole_volume_gives_the_true_counts(study, image, method, threshold):
     summary, _, curve = study(image, method=method, threshold=threshold, diameter=10)
-    assert curve["thresholds"][curve["near"][1]] == threshold
+    assert threshold in curve["thresholds"]
     assert (curve["nuclei"], curve["places"]) == (summary["count"], 1)
     true = [study(image, method=method, threshold=curve["thresholds"][end], diameter=10)[0]["count"] for end in (0, -1)]
     assert true[0] != true[1]

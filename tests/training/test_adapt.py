@@ -45,7 +45,7 @@ def painted(adapted, tmp_path):
 
 def test_the_adapted_model_is_a_changed_counter_that_still_counts(adapted, count):
     shipped = load_model()
-    assert not torch.equal(load_model(adapted).generator.head.weight, shipped.generator.head.weight)
+    assert not torch.equal(load_model(adapted).generator.heads["votes"].weight, shipped.generator.heads["votes"].weight)
     assert read_tensors(adapted, "model")[1]["recipe"]["adapted_from"] == shipped.sha256
     assert not list(adapted.parent.glob("*.checkpoint"))
     centres = scattered((32, 48, 48))

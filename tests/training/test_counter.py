@@ -55,21 +55,21 @@ def test_the_adversarial_loss_reaches_the_generator(tmp_path):
     with_it, without = (
         train(tmp_path / str(w), replace(RECIPE, adversarial_weight=w)) for w in (RECIPE.adversarial_weight, 0)
     )
-    assert not torch.equal(with_it.generator.head.weight, without.generator.head.weight)
+    assert not torch.equal(with_it.generator.heads["distance"].weight, without.generator.heads["distance"].weight)
 
 
 def test_both_networks_learn(device):
     gan = CountingGan(SETTINGS, replace(RECIPE, steps=100), device)
-    batch = Batches(seed=0, patches=4, side=24, diameter=9)[0]
+    batch = Batches(seed=0, patches=4, side=24, settings=SETTINGS)[0]
     first, *_, last = (gan.step(index, index / 100, batch) for index in range(60))
     assert last["content"] < 0.8 * first["content"]
     assert last["discriminator"] < 0.8 * first["discriminator"]
 
 
 def test_a_loss_that_is_not_finite_changes_no_weight():
-    images, truth = Batches(seed=0, patches=2, side=24, diameter=9)[0]
+    images, *truth = Batches(seed=0, patches=2, side=24, settings=SETTINGS)[0]
     gan = CountingGan(SETTINGS, RECIPE, "cpu")
-    assert np.isnan(gan.step(0, 0, [images * torch.nan, truth])["content"])
+    assert np.isnan(gan.step(0, 0, [images * torch.nan, *truth])["content"])
     assert all(weight.isfinite().all() for weight in gan.networks.parameters())
 
 
@@ -86,7 +86,7 @@ def test_the_papers_preset_learns_raw_distances_and_counts_blockwise(tmp_path):
 
 def test_equation_6_drops_the_highest_levels(tmp_path):
     shipped = load_model()
-    save_model(tmp_path / "m", shipped.generator, replace(shipped.settings, ceiling=170), {})
+    save_model(tmp_path / "m", shipped.generator, replace(shipped.settings, ceiling=170), {}, shipped.integer)
     image = balls((32, 32, 32), [(16, 16, 16)])
     whole, capped = (bigcount.count(image, diameter=10, model=m).nuclei.score[0] for m in (None, tmp_path / "m"))
     assert capped < 170 / 255 < whole
@@ -95,11 +95,11 @@ def test_equation_6_drops_the_highest_levels(tmp_path):
 @pytest.mark.parametrize("content", ["entropy", "squared"])
 def test_stored_pairs_are_cut_into_cubes_that_each_come_once_an_epoch(tmp_path, content):
     bigcount.synthesise(tmp_path / "s", volumes=2, shape=(32, 32, 64), diameter=12)
-    cubes = Cubes(*read_pairs(tmp_path / "s"), 9, replace(RECIPE, content=content))
-    images, truth = (torch.cat(parts) for parts in zip(cubes[0], cubes[1], strict=True))
+    cubes = Cubes(*read_pairs(tmp_path / "s"), SETTINGS, replace(RECIPE, content=content))
+    images, truth, *_ = (torch.cat(parts) for parts in zip(cubes[0], cubes[1], strict=True))
     assert len(images.unique(dim=0)) == len(cubes.cubes) == 4
     assert 0.7 < truth.max() <= 1
-    assert images[truth > 0.5].mean() == pytest.approx(1, abs=0.2)
+    assert images[truth > 0.5].float().mean() > images[truth < 0].float().mean() + 30
     with pytest.raises(BigcountError, match="sides of 64"):
         train(tmp_path / "m", replace(RECIPE, side=48), pairs=tmp_path / "s")
     with pytest.raises(BigcountError, match=r"no synth\.json"):

@@ -1,4 +1,4 @@
-"""Give each voxel of the predicted foreground to the nearest core."""
+"""Give each voxel of the predicted foreground to the core that is nearest to it, or to its vote."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bigcount.backend import Array, Backend
-from bigcount.counting.labels.maps import Maps
+from bigcount.counting.labels.maps import LONGEST_VOTE, Maps, unpack_votes
 from bigcount.counting.plan import Growth
 from bigcount.counting.scale import Scale, read_resampled
 from bigcount.geometry import Box, Shape, as_shape
@@ -38,16 +38,21 @@ class Grower:
 
     def _grow(self, backend: Backend, part: Box) -> Array | None:
         xp, back = backend.xp, Scale(self.scale.model_shape, self.scale.input_shape)
-        seen = back.source(part).grow(math.ceil(self.growth.reach)).intersect(Box.of(back.input_shape))
-        distance, seeds = self.maps.load(seen)
+        reach = math.ceil(self.growth.reach) + LONGEST_VOTE * self.growth.follows_votes
+        seen = back.source(part).grow(reach).intersect(Box.of(back.input_shape))
+        body, seeds = self.maps.load(seen)
         if not seeds.any():
             return None
-        distance, seeds = xp.asarray(distance), xp.asarray(seeds)
-        distance = _widen(backend, distance) if self.growth.is_widened else distance
+        body, seeds = xp.asarray(body), xp.asarray(seeds)
+        depth = _widen(backend, body.astype(np.uint8)) if self.growth.is_widened else body.astype(np.uint8)
         # The outline is drawn on the input's grid, where it can be smooth. Only the owner comes from the model's.
-        inside = read_resampled(backend, lambda box: distance[box.within(seen)], back, part) > self.growth.level
+        inside = read_resampled(backend, lambda box: depth[box.within(seen)], back, part) > self.growth.level
         z, y, x = (xp.asarray((back.nearest(axis, part) - seen.start[axis]).astype(np.int32)) for axis in range(3))
         flat = ((z[:, None, None] * seen.shape[1] + y[:, None]) * seen.shape[2] + x)[inside]
+        if self.growth.follows_votes:
+            ways = zip(xp.unravel_index(flat, seen.shape), unpack_votes(body.ravel()[flat]), seen.shape, strict=True)
+            z, y, x = ((along + way).clip(0, size - 1) for along, way, size in ways)
+            flat = (z * seen.shape[1] + y) * seen.shape[2] + x
         labels = xp.zeros(part.shape, np.uint32)
         labels[inside] = backend.nearest(seeds, flat, self.growth.reach) if self.growth.reach else seeds.ravel()[flat]
         if min(self.scale.step) >= 1:

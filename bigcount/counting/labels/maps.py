@@ -1,6 +1,7 @@
 """What a count keeps of each block, so that labels need no second run of the generator.
 
-A map holds the distance map, with ``FIRST_CORE`` plus its row in the block's cores in place of each core's voxels.
+A map's lowest byte tells how far within a nucleus a voxel lies, and the bits above it may hold the voxel's vote.
+A core's voxels hold ``FIRST_CORE`` plus its row in the block's cores instead.
 """
 
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from bigcount.backend import Array
 from bigcount.blockwise.tiling import Tiling
 from bigcount.converting.scratch import seeing
 from bigcount.counting.components import FIRST_CORE
@@ -22,6 +24,18 @@ from bigcount.io.atomic import replacing
 
 _CELL = (64, 64, 64)  # compressed apart, so that a halo costs little to read
 _CODEC = numcodecs.Zstd(level=1, checksum=True)
+LONGEST_VOTE = 15  #: voxels along each axis, in five bits with their sign
+_VOTE_SHIFTS = (8, 13, 18)
+
+
+def pack_votes(ways: list[Array]) -> Array:
+    """Return a map's bits for votes along z, y and x, in whole voxels."""
+    z, y, x = ((way.clip(-LONGEST_VOTE, LONGEST_VOTE) & 31) << s for way, s in zip(ways, _VOTE_SHIFTS, strict=True))
+    return z | y | x
+
+
+def unpack_votes(voxels: Array) -> list[Array]:
+    return [((voxels >> shift).astype(np.int32) + 16 & 31) - 16 for shift in _VOTE_SHIFTS]
 
 
 @dataclass(frozen=True)
@@ -43,9 +57,9 @@ class Maps:
         with seeing(self.folder), replacing(self.path(block)) as partial:
             partial.write_bytes(safetensors.numpy.save(cells))
 
-    def load(self, box: Box) -> tuple[NDArray[np.uint8], NDArray[np.uint32]]:
-        """Return the distance map, with 255 in cores, and the ids of the cores that are nuclei."""
-        distance, seeds = np.zeros(box.shape, np.uint8), np.zeros(box.shape, np.uint32)
+    def load(self, box: Box) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
+        """Return the map, with 255 in cores, and the ids of the cores that are nuclei."""
+        body, seeds = np.zeros(box.shape, np.uint32), np.zeros(box.shape, np.uint32)
         with seeing(self.folder):
             ids, firsts = (np.load(self.folder / f"{name}.npy", "r") for name in ("ids", "firsts"))
         for block in box.snap(self.tiling.block).intersect(Box.of(self.tiling.shape)).split(self.tiling.block):
@@ -53,11 +67,12 @@ class Maps:
             for cell, voxels in self._cells(block, box.snap(_CELL).intersect(block)).items():
                 part = cell.intersect(box)
                 held = voxels[part.within(cell)]
-                distance[part.within(box)] = np.minimum(held, 255)
-                if held.itemsize > 1:
+                body[part.within(box)] = held
+                if held.itemsize > 2:
                     in_core = held >= FIRST_CORE
+                    body[part.within(box)][in_core] = 255
                     seeds[part.within(box)][in_core] = ids[first + (held[in_core] - FIRST_CORE)]
-        return distance, seeds
+        return body, seeds
 
     def number(self, ids: NDArray[np.uint32], firsts: NDArray[np.int64]) -> None:
         """Give the id of every part of a core, or 0; and for each block, where its parts begin among those."""

@@ -1,0 +1,145 @@
+"""Say why a count may be wrong, and what to do about it.
+
+Each warning comes from counting the calibration's fullest windows once more in another way. ``docs/accuracy.md`` gives
+how often warnings come with wrong counts and with right ones.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bigcount.blockwise.run import Reader
+from bigcount.counting.calibrate import Calibration, DarkNucleiError, calibrate
+from bigcount.counting.detections import Sampler
+from bigcount.counting.diameter import are_alike, estimate_diameter, finer_diameter, fits
+from bigcount.counting.scale import Scale, regrid
+from bigcount.errors import BigcountError, FatalError
+from bigcount.geometry import Box, Lengths, Shape, as_lengths, show
+from bigcount.io.volume import Volume
+
+_WINDOWS = 2
+_OTHER_SIZES, _OTHER_THRESHOLDS = (0.8, 1.25), (-0.05, 0.05)
+#: By how much the count must move, as a share: at a fitting diameter, at other sizes, and at other thresholds.
+_MISFIT, _SIZE_SWING, _THRESHOLD_SWING = 0.12, 0.2, 0.25
+_FEW_NUCLEI = 2  # a difference that says nothing
+_BLEEDING_CORRELATION, _BLEEDING_SHARE = 0.9, 0.25
+
+OBJECTS_WARNING = (
+    "--method objects counts touching nuclei as one, and leaves out all that touch a face; in tissue, use the default "
+    "method."
+)
+
+
+def nothing_found(method: str, *, has_threshold: bool) -> str:
+    """Return the warning for a count of 0."""
+    options = "--threshold, --diameter" if has_threshold else "--diameter"
+    remedy = ", or pass --threshold" * (method != "gan" and not has_threshold)
+    return f"No nucleus of this size stands out from the noise; if you see some, check {options} and --channel{remedy}."
+
+
+def judge(
+    sampler: Sampler, calibration: Calibration | None, diameter: Lengths, threshold: float, steps: Lengths | None
+) -> list[str]:
+    """Return the warnings for a count at ``diameter`` voxels.
+
+    ``steps`` is the voxel size in the units of a diameter that the user gave, and None for an estimated one.
+    """
+    sample = calibration and calibration.fullest(_WINDOWS)
+    if steps and not fits(calibration) and (warning := _misfit(sampler, sample, diameter, steps)):
+        return [warning]
+    if not (calibration and sample):
+        return []
+    warnings = [*_bleed_through(sampler, sample), *_swings(sampler, sample, threshold)]
+    if finer_diameter(sampler, calibration):
+        warnings.insert(
+            0,
+            "Many objects look like nuclei, but are too small for this diameter and were left out; if they are nuclei, "
+            "pass a --diameter midway between both sizes, or count each size in a run of its own.",
+        )
+    return warnings
+
+
+def _misfit(sampler: Sampler, sample: Calibration | None, diameter: Lengths, steps: Lengths) -> str | None:
+    """Compare the count at a given diameter with that at the estimated one."""
+    try:
+        better = estimate_diameter(sampler, lambda _: None, hurry=True)
+        other = calibrate(sampler, better, lambda _: None) if better and not are_alike(better, diameter) else None
+    except DarkNucleiError:  # dark holes of another size say nothing against the nuclei of this one
+        if sample:
+            return None
+        raise
+    if not (better and other):
+        return None
+    # Both are counted in the windows of the smaller size, which are small at either.
+    windows = (other if not sample or np.prod(better) < np.prod(diameter) else sample).fullest(_WINDOWS).windows
+    expected, *counts = map(len, sampler.run(windows, [other.trial, *([sample.trial] if sample else [])]))
+    found = sum(counts)
+    if sample and not _differ(found, expected, _MISFIT):
+        return None
+    lengths = ",".join(f"{length:.3g}" for length in np.multiply(better, steps))
+    return (
+        f"The diameter does not fit: the nuclei measure {show(np.round(better, 1).tolist())} voxels, and at that size "
+        f"a sample holds {expected} of them and not {found}; leave out --diameter, or pass {lengths}."
+    )
+
+
+def _swings(sampler: Sampler, sample: Calibration, threshold: float) -> Iterator[str]:
+    usual = replace(sample.trial, threshold=threshold)
+    thresholds = [replace(usual, threshold=float(np.clip(threshold + by, 0.01, 0.99))) for by in _OTHER_THRESHOLDS]
+    sizes = [replace(usual, diameter=as_lengths(np.multiply(usual.diameter, factor))) for factor in _OTHER_SIZES]
+    count, lower, higher, smaller, larger = map(len, sampler.run(sample.windows, [usual, *thresholds, *sizes]))
+    if _differ(smaller, count, _SIZE_SWING) or _differ(larger, count, _SIZE_SWING):
+        yield (
+            f"The count hangs on the size: a sample of {count} nuclei gives {smaller} at a diameter a fifth smaller, "
+            f"and {larger} at one a quarter larger; check the rings in the report, and measure a few nuclei for "
+            "--diameter."
+        )
+    if _differ(lower, higher, _THRESHOLD_SWING):
+        yield (
+            f"The count hangs on the threshold: a sample gives {lower} at {thresholds[0].threshold:.2g} "
+            f"and {higher} at {thresholds[1].threshold:.2g}, so many are faint or unlike nuclei; run `bigcount audit`, "
+            "and use one --threshold for all volumes that you compare."
+        )
+
+
+def _differ(one: int, other: int, share: float) -> bool:
+    return abs(one - other) > max(share * (one + other) / 2, _FEW_NUCLEI)
+
+
+def _bleed_through(sampler: Sampler, sample: Calibration) -> Iterator[str]:
+    """Warn where another channel shows the same picture, far brighter."""
+    volume = sampler.volume
+    others = [channel for channel in volume.all_channels() if channel.channel_index != volume.channel_index]
+    if not others or (own := _overview(sampler, volume, sample)) is None:
+        return
+    for channel in others:
+        other = _overview(sampler, channel, sample)
+        if other is None or (usable := np.isfinite(own) & np.isfinite(other)).sum() < 2:
+            continue
+        (own_variance, shared), (_, variance) = np.cov(own[usable], other[usable])
+        if 0 < shared < _BLEEDING_SHARE * variance and shared**2 > _BLEEDING_CORRELATION**2 * own_variance * variance:
+            name = channel.channel or channel.channel_index
+            yield (
+                f"This channel looks like mere bleed-through: it shows channel {name} at {shared / variance:.0%} of "
+                f"its brightness; to count all nuclei, pass --channel {name}."
+            )
+
+
+def _overview(sampler: Sampler, channel: Volume, sample: Calibration) -> NDArray[np.float32] | None:
+    """Return a channel's voxels in the fullest window, two to a nucleus; or None if that channel is damaged."""
+    window = sample.windows[0]
+    shrink = functools.partial(_shrink, Scale.fit(window.shape, sample.trial.diameter, 2).model_shape)
+    try:
+        ((_, voxels),) = sampler.runner.map(channel, shrink, [(window, [window])])
+    except FatalError:
+        raise
+    except BigcountError:
+        return None
+    return voxels
+
+
+def _shrink(shape: Shape, window: Box, read: Reader) -> NDArray[np.float32]:
+    return regrid(read(window), shape)
