@@ -108,7 +108,7 @@ def _typical_contrast(bright: Detections, dark: Detections) -> float:
     """Return the median contrast of the bright detections, after taking away as many as there are dark ones."""
     contrasts = np.r_[bright["contrast"], dark["contrast"]]
     order = np.argsort(-contrasts, kind="stable")
-    excess = np.r_[_weights(bright), -_weights(dark)][order].cumsum()
+    excess = np.r_[bright["confidence"] + _LEAST_WEIGHT, -dark["confidence"] - _LEAST_WEIGHT][order].cumsum()
     return float(contrasts[order][np.argmax(excess >= excess.max() / 2)])
 
 

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from bigcount.blockwise.run import Runner
 from bigcount.counting.calibrate import Calibration, boxes_around, calibrate, calibrate_on, windows_at
-from bigcount.counting.detections import Detections, Sampler, Trial, apart_from, are_sure, weighted_quantile
+from bigcount.counting.detections import Detections, Sampler, Trial, apart_from, are_sure, join, weighted_quantile
 from bigcount.counting.spots import spread_over
 from bigcount.counting.stripes import find_stripes
 from bigcount.counting.survey import USUAL_DIAMETER, survey
@@ -30,7 +30,8 @@ _PLACES, _PLACE_NUCLEI, _PLACE_VOXELS = 3, 4.5, 2**23  # tried with each guess: 
 _GUESSES_TRIED = 4
 _STRIDE = 1.5  # the generator's sizes lean toward the diameter that it was told, so a step goes further than they say
 _MOST_STEPS, _SETTLED = 5, 0.03
-_LEAST_KEPT = 0.6  # of the best evidence so far, by a step or by dividing out stripes
+_OVER_SMALL = 1.33  # the most that the diameter exceeds the small nuclei, which are lost sooner than large ones
+_KEPT_BY_STEP, _KEPT_WITHOUT_STRIPES = 0.25, 0.6  # the least shares of the evidence
 _FINER = 0.55  # of the diameter: where smaller nuclei are looked for
 _SECOND_POPULATION = 0.1  # of the number of nuclei
 _LESS_SURE = 0.5  # how confident its detections must be, beside the others
@@ -48,7 +49,7 @@ def sampler_for(runner: Runner, volume: Volume, model: Model) -> Sampler:
     if (spots := next(survey(runner, volume, USUAL_DIAMETER, lambda _: None, hurry=True), None)) is None:
         return evened
     (_, found, before), (_, _, after) = (_try_guesses(each, spread_over(spots)) for each in (plain, evened))
-    return plain if are_sure(found[before.argmax()]) and after.max() < _LEAST_KEPT * before.max() else evened
+    return plain if are_sure(found[before.argmax()]) and after.max() < _KEPT_WITHOUT_STRIPES * before.max() else evened
 
 
 def find_diameter(
@@ -120,9 +121,13 @@ def finer_diameter(sampler: Sampler, calibration: Calibration) -> Lengths | None
     diameter = _bounded(np.multiply(calibration.trial.diameter, _FINER), sampler.volume.shape)
     usual = calibration.fullest(1)
     (found,) = sampler.run(usual.windows, [replace(calibration.trial, diameter=diameter)])
-    new, old = apart_from(found, usual.found)["confidence"], usual.found["confidence"]
+    smaller = apart_from(found, usual.found)
+    new, old = smaller["confidence"], usual.found["confidence"]
     is_population = new.sum() > max(_SECOND_POPULATION * old.sum(), 3) and new.mean() > _LESS_SURE * old.mean()
-    return diameter if is_population else None
+    if not is_population:
+        return None
+    midway = diameter * _size_ratios(join([smaller, usual.found]), diameter)
+    return as_lengths(midway.clip(diameter, calibration.trial.diameter))
 
 
 def _try_guesses(
@@ -160,33 +165,32 @@ def _evidence(found: Detections) -> float:
 
 
 def _settle(sampler: Sampler, calibration: Calibration) -> Calibration:
-    """Move the diameter toward the detections' size, as long as they stay about as convincing."""
-    most = _evidence(calibration.found)
+    """Move the diameter toward the detections' size, unless they become far less convincing."""
     for _ in range(_MOST_STEPS):
         trial = replace(calibration.trial, diameter=_next_diameter(calibration, sampler.volume.shape))
         if np.allclose(trial.diameter, calibration.trial.diameter, rtol=_SETTLED):
             break
         (found,) = sampler.run(calibration.windows, [trial])
         # Among debris of all sizes, the steps could go on and on.
-        if _evidence(found) <= _LEAST_KEPT * most:
+        if _evidence(found) <= _KEPT_BY_STEP * _evidence(calibration.found):
             break
-        most = max(most, _evidence(found))
         calibration = Calibration(calibration.windows, trial, found)
     return calibration
 
 
 def _next_diameter(calibration: Calibration, shape: Shape) -> Lengths:
     diameter = calibration.trial.diameter
-    return _bounded(diameter * _size_ratios(calibration.found, diameter) ** _STRIDE, shape)
+    return _bounded(diameter * _size_ratios(calibration.found, diameter, _STRIDE), shape)
 
 
-def _size_ratios(found: Detections, diameter: Lengths) -> NDArray[np.float64]:
+def _size_ratios(found: Detections, diameter: Lengths, stride: float = 1) -> NDArray[np.float64]:
     """Return the middle of the detections' extents over the diameter, for z, y and x. The last two are equal."""
     logs, weights = np.log(found["extent"] / diameter), found["confidence"] + 1e-9
     sizes = logs.mean(axis=1)
     # Small nuclei matter by their number, and large ones by their area.
-    middle = (weighted_quantile(sizes, 0.15, weights) + weighted_quantile(sizes, 0.75, weights * np.exp(2 * sizes))) / 2
-    z, y, x = middle + np.average(logs - sizes[:, None], axis=0, weights=weights)
+    small, large = weighted_quantile(sizes, 0.15, weights), weighted_quantile(sizes, 0.75, weights * np.exp(2 * sizes))
+    middle = min(stride * (small + large) / 2, small + np.log(_OVER_SMALL))
+    z, y, x = middle + stride * np.average(logs - sizes[:, None], axis=0, weights=weights)
     return np.exp([z, (y + x) / 2, (y + x) / 2])
 
 

@@ -16,6 +16,7 @@ from bigcount.backend import Array, Backend
 from bigcount.counting.components import BlockCores, find_cores
 from bigcount.counting.intensity import SATURATED, Intensity
 from bigcount.counting.lighting import REACH, Lighting
+from bigcount.counting.parting import parted_distance
 from bigcount.geometry import Box, Shape
 from bigcount.networks.distance_only import DistanceGenerator
 from bigcount.networks.generator import CELL, HEADS, OUTPUT_ZERO
@@ -36,7 +37,7 @@ def level_of(threshold: float) -> int:
 
 def seen_from(block: Box, model: Model, shape: Shape) -> Box:
     """Return the voxels of the model's grid that can affect a block."""
-    halo = model.generator.halo + (REACH if model.integer else 0)
+    halo = model.generator.halo + (CELL + REACH if model.integer else 0)
     return block.grow(halo).snap((CELL,) * 3).intersect(Box.of(shape))
 
 
@@ -104,21 +105,26 @@ def predict(
     """
     torch.set_num_threads(1)  # workers run side by side
     xp, cells = backend.xp, in_cells(block)
-    names = [name for name in HEADS if outlines or name != "inside"]
+    names = [name for name in HEADS if name != "distance" and (outlines or name != "inside")]
     heads = {name: from_dlpack(xp.zeros((*cells.shape, HEADS[name].width), np.uint8)) for name in names}
+    distance = from_dlpack(xp.zeros(block.shape, np.uint8))
     for part in [block] if parts is None else parts:
-        needed = part.grow(model.generator.halo).intersect(seen)
+        around = part.grow(CELL).intersect(seen)  # whose votes part its cores
+        needed = around.grow(model.generator.halo).intersect(seen)
         scaled = from_dlpack(lighting.to_bytes(backend, image, contrast, needed.shift(np.negative(seen.start))))
-        for name, values in _integers_on(model, scaled.device)(Held(scaled, needed), part, shape, names).items():
-            heads[name][in_cells(part).within(cells)] = values
+        drawn = _integers_on(model, scaled.device)(Held(scaled, needed), around, shape, ["distance", *names])
+        parted = parted_distance(drawn.pop("distance"), drawn["votes"], drawn["sizes"])
+        distance[part.within(block)] = parted[part.within(around)]
+        for name, values in drawn.items():
+            heads[name][in_cells(part).within(cells)] = values[in_cells(part).within(in_cells(around))]
 
     def heights(position: list[Array]) -> Array:
         z, y, x = (along - start for along, start in zip(position, seen.start, strict=True))
         over = (image[z, y, x] - lighting.ground[z // CELL, y // CELL, x // CELL]) / np.float32(contrast)
         return xp.rint(over.clip(0, _HIGHEST) / np.float32(CONTRAST_STEP)).astype(np.int32)
 
-    distance = xp.from_dlpack(_under_ceiling(unfold_bytes(heads.pop("distance")), model))
-    return Prediction(block, distance, {name: xp.from_dlpack(each) for name, each in heads.items()}, heights)
+    others = {name: xp.from_dlpack(each) for name, each in heads.items()}
+    return Prediction(block, xp.from_dlpack(_under_ceiling(distance, model)), others, heights)
 
 
 def predict_in_floats(

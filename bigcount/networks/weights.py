@@ -35,10 +35,10 @@ class Settings:
     coarse: int = 80  #: and of the last; a plain generator has only the former
     depth: int = 3  #: the 3³ layers of a plain generator, or at a folded one's coarsest level
     diameter: float = 9.0  #: the nucleus size that it was trained on, in voxels
-    threshold: float = 0.55  #: cores are the voxels above this
+    threshold: float = 0.5  #: cores are the voxels above this
     ceiling: int = 256  #: and below this level, of 255
     min_core: int = 2  #: the fewest voxels in a core
-    min_rise: float = 0.4  #: the least that a core's peak lies above the threshold, in logits
+    min_rise: float = 0.3  #: the least that a core's peak lies above the threshold, in logits
 
     def __post_init__(self) -> None:
         sizes = 1 <= self.fine <= 1024 and 1 <= self.coarse <= 1024 and 1 <= self.depth <= 16
