@@ -19,7 +19,7 @@ from bigcount.geometry import Box, Shape, as_shape
 
 _CELLS_ACROSS = 2
 _SMOOTHING, _REACH = 1.5, 2  # cells: σ and reach of the surroundings
-_LEAST_SHARE = 0.012  # of a typical nucleus's contrast; the faintest that the generator finds have more relief
+_LEAST_SHARE = 0.006  # of a typical nucleus's contrast; the faintest that the generator finds have more relief
 
 
 @dataclass(frozen=True)

@@ -66,17 +66,24 @@ def calibrate_on(sampler: Sampler, windows: list[Box], diameter: Lengths) -> Cal
     """Return None if these windows show no nuclei, and refuse a volume whose nuclei are dark."""
     (bright,) = sampler.run(windows, [Trial(diameter)])
     dark = join([]) if are_sure(bright) else sampler.run(windows, [Trial(diameter, is_inverted=True)])[0]
-    if _outweighs(dark, bright, _SOME_NUCLEI) and (are_sure(dark) or _is_beyond_chance(dark, bright)):
+
+    def are_nuclei(found: Detections, opposite: Detections, least: float) -> bool:
+        if not _outweighs(found, opposite, least):
+            return False
+        if are_sure(found):
+            return True
+        # Noise can be lopsided, as rare photons are, but it makes no spot that is a nucleus wide.
+        look = functools.partial(find_spots, diameter, is_inverted=found is dark)
+        test = "stands_out" if _is_beyond_chance(found, opposite) else "is_clear"
+        return any(spots[test].any() for spots in look_at(sampler.runner, sampler.volume, windows, look))
+
+    if are_nuclei(dark, bright, _SOME_NUCLEI):
         raise DarkNucleiError(
             f"The nuclei in {sampler.volume.name} are darker than their surroundings, and bigcount counts bright "
             "ones; check --channel, or invert the image."
         )
-    if not _outweighs(bright, dark, _ONE_NUCLEUS):
+    if not are_nuclei(bright, dark, _ONE_NUCLEUS):
         return None
-    if not are_sure(bright):  # rare photons are brighter than their ground and never darker, but fill no nucleus
-        spots = look_at(sampler.runner, sampler.volume, windows, functools.partial(find_spots, diameter))
-        if not any(each["stands_out" if _is_beyond_chance(bright, dark) else "is_clear"].any() for each in spots):
-            return None
     # The islands that a mask leaves look like nuclei on a blank ground, but true nuclei are brighter.
     beside_blanks = np.average(bright["beside_blanks"], weights=_weights(bright) * bright["contrast"] ** 2)
     contrast = _typical_contrast(bright, dark)

@@ -58,7 +58,7 @@ class Sampler:
     runner: Runner
     volume: Volume
     model: Model
-    stripes_along: int | None = None  #: the axis of stripes that are divided out
+    stripes_along: int | None = None  #: the axis of stripes that are removed
 
     def run(self, windows: Sequence[Box], trials: Sequence[Trial]) -> list[Detections]:
         """Return what each trial finds in all windows."""
@@ -99,10 +99,12 @@ def weighted_quantile(values: ArrayLike, share: float, weights: ArrayLike) -> fl
 def _try_all(model: Model, stripes: Stripes, piece: tuple[Box, list[Trial]], read: Reader) -> dict[Trial, Detections]:
     """Count a window as a volume of its own. Trials share the steps in which they do not differ."""
     window, trials = piece
-    voxels, backend, settings = stripes.removed(read)(window), get_backend("cpu"), model.settings
+    voxels, backend, settings = read(window), get_backend("cpu"), model.settings
     some = voxels[::2, ::3, ::3]
     lowest = np.fmin.reduce(some, axis=None)
     blank = float(lowest) if np.isfinite(lowest) and (some == lowest).mean() > _MARGIN else 0.0
+    if stripes.axis is not None:
+        voxels = stripes.removed(read, (blank,))(window)
 
     @functools.lru_cache(1)
     def resampled(scale: Scale) -> NDArray[np.float32]:

@@ -27,7 +27,7 @@ from bigcount.networks.weights import Model
 _WIDTHS, _FLATNESSES = (4, 8, 16, 32, 64), (1, 2.5, 6)  # the first guesses: voxels in the plane, and that over z
 _SMALLEST, _LARGEST = (1.5, 3, 3), 100  # voxels
 _PLACES, _PLACE_NUCLEI, _PLACE_VOXELS = 3, 4.5, 2**23  # tried with each guess: their number, side and most voxels
-_GUESSES_TRIED = 4
+_GUESSES_TRIED, _SMALLEST_SEEN = 4, 0.7  # the latter is a share of a guess
 _STRIDE = 1.5  # the generator's sizes lean toward the diameter that it was told, so a step goes further than they say
 _MOST_STEPS, _SETTLED = 5, 0.03
 _OVER_SMALL = 1.33  # the most that the diameter exceeds the small nuclei, which are lost sooner than large ones
@@ -41,9 +41,9 @@ _ALIKE = (1.4, 1.25, 1.25)  # the ratios up to which two diameters give much the
 
 
 def sampler_for(runner: Runner, volume: Volume, model: Model) -> Sampler:
-    """Return a sampler that divides out any stripes, unless they are the gaps between rows of nuclei."""
+    """Return a sampler that removes any stripes, unless they are the gaps between rows of nuclei."""
     plain = Sampler(runner, volume, model)
-    if volume.is_blank() or not (axis := find_stripes(runner, volume)):
+    if volume.is_blank() or (axis := find_stripes(runner, volume)) is None:
         return plain
     evened = replace(plain, stripes_along=axis)
     if (spots := next(survey(runner, volume, USUAL_DIAMETER, lambda _: None, hurry=True), None)) is None:
@@ -143,6 +143,8 @@ def _try_guesses(
         sides = as_shape(np.minimum(np.ceil(nuclei * np.array(guess)), shape))
         trials.append((Trial(guess, is_inverted=is_inverted), boxes_around(places, sides, shape, _PLACES)))
     found, voxels = sampler.run_each(trials), [sum(box.size for box in boxes) for _, boxes in trials]
+    # The generator takes far smaller things to be larger than they are. Those are left to the next guess.
+    found = [f[(f["extent"] / guess).prod(axis=1) > _SMALLEST_SEEN**3] for f, guess in zip(found, guesses, strict=True)]
     return guesses, found, np.divide(list(map(_evidence, found)), voxels)
 
 
@@ -184,7 +186,10 @@ def _next_diameter(calibration: Calibration, shape: Shape) -> Lengths:
 
 
 def _size_ratios(found: Detections, diameter: Lengths, stride: float = 1) -> NDArray[np.float64]:
-    """Return the middle of the detections' extents over the diameter, for z, y and x. The last two are equal."""
+    """Return the middle of the detections' extents over the diameter, for z, y and x. The last two are equal.
+
+    A ``stride`` over 1 goes beyond that middle. Either way, the ratios stay within reach of the small nuclei.
+    """
     logs, weights = np.log(found["extent"] / diameter), found["confidence"] + 1e-9
     sizes = logs.mean(axis=1)
     # Small nuclei matter by their number, and large ones by their area.

@@ -112,7 +112,8 @@ class Gan:
 
     def predict(self, backend: Backend, block: Box, read: Reader, *, outlines: bool = False) -> Prediction | None:
         """Run the generator where a block of whole cells has relief, or return None if it has none."""
-        seen, source, read = self._seen(block), self._input(block), self.stripes.removed(read)
+        seen, source = self._seen(block), self._input(block)
+        read = self.stripes.removed(read, self.scale.blanks)
         if self._resamples_first:
             image = read_resampled(backend, read, self.scale, seen)
             wanted = self.relief.near(backend, _reader(image, seen), block)

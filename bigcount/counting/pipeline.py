@@ -126,7 +126,7 @@ def _find(steps: Steps, spacing_um: Lengths | None, estimate: PerAxis | None) ->
     if measures.diameter_voxels and tuple(measures.diameter_voxels) != voxels:
         logger.info("Fitted    %s voxels, which the nuclei measure", show(measures.diameter_voxels))
     if measures.stripes_along:
-        logger.info("Stripes   along %s, which are divided out", "zyx"[measures.stripes_along])
+        logger.info("Stripes   along %s, which are removed", "zyx"[measures.stripes_along])
     tiling = force.cut(
         plan if plan.finder else trial, volume, options.block_shape, saved.block_shape() if saved else None
     )

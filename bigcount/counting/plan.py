@@ -25,7 +25,7 @@ class Measures:
     least_contrast: float = 0.0  #: what is fainter is texture
     blanks: Sequence[float] = ()  #: values that a mask or a margin has left, and that are no data
     diameter_voxels: Sequence[float] | None = None  #: what the generator is told, which may correct a given one
-    stripes_along: int | None = None  #: the axis of stripes that are divided out
+    stripes_along: int | None = None  #: the axis of stripes that are removed
     warnings: Sequence[str] = ()  #: why the count may be wrong
 
     @classmethod

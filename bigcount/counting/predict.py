@@ -174,7 +174,7 @@ def _glare(saturated: Tensor, diameter: float) -> Tensor:
 def _integers_on(model: Model, device: torch.device) -> IntegerGenerator:
     assert model.integer
     network = model.integer.to(device)
-    _settle(device)
+    _make_deterministic(device)
     return network
 
 
@@ -182,11 +182,11 @@ def _integers_on(model: Model, device: torch.device) -> IntegerGenerator:
 def _floats_on(model: Model, device: torch.device) -> DistanceGenerator:
     assert isinstance(model.generator, DistanceGenerator)
     network = model.generator.for_tiles().to(device)
-    _settle(device)
+    _make_deterministic(device)
     return network
 
 
-def _settle(device: torch.device) -> None:
+def _make_deterministic(device: torch.device) -> None:
     if device.type == "cuda":
         # Left to choose by timing, cuDNN may pick another algorithm in each worker.
         torch.backends.cudnn.benchmark = False

@@ -22,10 +22,10 @@ _CLEAR, _BEYOND_DOUBT = 12, 50  # σ of the noise in the smoothed image
 _MOST_IN_WINDOW, _MOST_PLACES = 8, 64
 
 
-def find_spots(diameter: Lengths, voxels: NDArray[Any], window: Box) -> NDArray[np.void]:
+def find_spots(diameter: Lengths, voxels: NDArray[Any], window: Box, *, is_inverted: bool = False) -> NDArray[np.void]:
     """Return a window's strongest peaks that are narrow in both y and x, which edges, ramps and sheets are not."""
     bins = np.clip(np.rint(np.divide(diameter, _BINS_ACROSS)), 1, voxels.shape).astype(int)
-    image, across = _bin(voxels, bins), diameter / bins
+    image, across = _bin(voxels, bins) * (-1 if is_inverted else 1), diameter / bins
     present = np.isfinite(image)
     if not present.any() or np.ptp(image[present]) <= 1e-6 * abs(image[present]).max():
         return np.empty(0, SPOT)

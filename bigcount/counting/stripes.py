@@ -1,9 +1,10 @@
 """Lift the shadows that run through a light sheet, and the planes that flicker has dimmed.
 
-The generator bears those that are fainter than the nuclei. In glowing tissue they are far deeper, and are divided out:
+The generator bears those that are fainter than the nuclei. In glowing tissue they are far deeper, and are removed:
 a line of voxels whose ground lies in a narrow valley among its neighbours' is raised to their level.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +20,8 @@ from bigcount.geometry import Box, Shape, as_shape
 from bigcount.io.volume import Volume
 
 _LENGTH, _WIDEST = 96, 9  # voxels: of a piece of a line that shares one ground, and of a valley
-_MOST_GAIN = 2
 _WINDOWS = 8
-_SMOOTHER = 0.04  # the share of the roughness that dividing out stripes must remove
+_SMOOTHER = 0.04  # the share of the roughness that removing stripes must remove
 _SHORTEST = 32  # voxels; in a shorter line, a nucleus could pass for the ground
 
 
@@ -40,8 +40,11 @@ class Stripes:
         spans[self.axis] = self._cuts[pieces.start[self.axis]], self._cuts[pieces.stop[self.axis]]
         return Box.spanning(spans)
 
-    def removed(self, read: Reader) -> Reader:
-        """Return a reader of the volume without its stripes. A voxel comes out the same in any box."""
+    def removed(self, read: Reader, blanks: tuple[float, ...] = ()) -> Reader:
+        """Return a reader of the volume without its stripes. A voxel comes out the same in any box.
+
+        ``blanks`` and 0 are no data, and stay as they are.
+        """
         if (axis := self.axis) is None:
             return read
 
@@ -49,18 +52,22 @@ class Stripes:
             source = self.source(box)
             voxels, cuts = read(source), self._cuts - source.start[axis]
             pieces = np.split(voxels, cuts[(cuts > 0) & (cuts < source.shape[axis])], axis)
-            gains = np.stack([_gains(piece, axis) for piece in pieces], axis)
             lines = [slice(None) if along == axis else part for along, part in enumerate(box.within(source))]
+            lifts = np.stack([_lifts(piece, axis, blanks) for piece in pieces], axis)[*lines]
             positions, weights = self._pieces.taps(axis, box)
-            gains = get_backend("cpu").mixer(positions - positions.min(), weights, axis)(gains[*lines].copy())
+            spread = get_backend("cpu").mixer(positions - positions.min(), weights, axis)
+            evened = spread(np.nan_to_num(lifts))
+            if np.isnan(lifts).any():
+                evened /= np.maximum(spread(np.isfinite(lifts).astype(np.float32)), np.float32(1e-6))
+            evened *= _is_data(voxels := voxels[box.within(source)], blanks)
             with np.errstate(over="ignore"):  # what float32 cannot hold is no data
-                return np.multiply(gains, voxels[box.within(source)], out=gains, casting="unsafe")
+                return np.asarray(np.add(evened, voxels, out=evened, casting="unsafe"))
 
         return read_evenly
 
     def memory(self, box: Box, itemsize: int) -> int:
-        """Return the most bytes that reading a box adds: its source, a sorted piece, and the gains."""
-        return 0 if self.axis is None else (itemsize + 4) * self.source(box).size + 8 * box.size
+        """Return the most bytes that reading a box adds: its source, a sorted piece, and the lifts."""
+        return 0 if self.axis is None else (itemsize + 6) * self.source(box).size + 12 * box.size
 
     @property
     def _pieces(self) -> Scale:
@@ -76,29 +83,34 @@ class Stripes:
 
 
 def find_stripes(runner: Runner, volume: Volume) -> int | None:
-    """Return the axis along which dividing out stripes makes a few windows smoother, if there is one."""
+    """Return the axis along which removing stripes makes a few windows smoother, if there is one."""
     before, after = np.sum(sample_windows(runner, volume, USUAL_DIAMETER, _WINDOWS, _roughnesses), axis=0)
     gained = (1 - _SMOOTHER) * before - after
     return 1 + int(gained.argmax()) if gained.max() > 0 else None
 
 
-def _gains(piece: NDArray[Any], axis: int) -> NDArray[np.float32]:
-    """Return the factor that raises each line's ground, its lower quartile, out of a valley among its neighbours'."""
-    grounds = np.sort(piece, axis).take(piece.shape[axis] // 4, axis)
-    grounds = np.where(is_usable(grounds), grounds, 0).astype(np.float32)
-    around, gains = ndimage.grey_closing(grounds, _WIDEST, mode="nearest"), np.ones(grounds.shape, np.float32)
-    # A far darker line is no shadow, but a gap in the tissue.
-    np.divide(around, grounds, out=gains, where=(grounds > 0) & (around <= _MOST_GAIN * grounds))
-    return gains
+def _is_data(voxels: NDArray[Any], blanks: tuple[float, ...] = ()) -> NDArray[np.bool_]:
+    return np.asarray(functools.reduce(np.logical_and, (voxels != b for b in (0, *blanks)), is_usable(voxels)))
+
+
+def _lifts(piece: NDArray[Any], axis: int, blanks: tuple[float, ...] = ()) -> NDArray[np.float32]:
+    """Return how deep each line's ground, its lower quartile, lies in a valley; or NaN if it has too few data."""
+    is_data, ordered = _is_data(piece, blanks), np.full(piece.shape, np.inf, np.float32)
+    np.copyto(ordered, piece, "unsafe", where=is_data)
+    ordered.sort(axis)
+    counts = is_data.sum(axis, keepdims=True)
+    grounds = np.where(counts >= _SHORTEST, np.take_along_axis(ordered, counts // 4, axis), -np.inf).squeeze(axis)
+    around, lifts = ndimage.grey_closing(grounds, _WIDEST, mode="nearest"), np.full(grounds.shape, np.nan, np.float32)
+    np.subtract(around, grounds, out=lifts, where=np.isfinite(grounds))
+    return lifts
 
 
 def _roughnesses(voxels: NDArray[Any], _: Box) -> NDArray[np.float64]:
     """Sum the steps between a window's lines along y, and along x: as they are, and without stripes."""
-    image, sums = np.where(is_usable(voxels), voxels, 0).astype(np.float64), np.zeros((2, 2))
+    image, sums = np.where(_is_data(voxels), voxels.astype(np.float64), np.nan), np.zeros((2, 2))
     for axis in (1, 2):
-        if image.shape[axis] >= _SHORTEST:
-            lines, gains = np.moveaxis(image, axis, 2), _gains(image, axis)[..., None]
-            for each, by in ((lines, gains), (lines.swapaxes(0, 1), gains.swapaxes(0, 1))):
-                steps = (each[1:] - each[:-1], each[1:] * (by[1:] / by[:-1]) - each[:-1])
-                sums[:, axis - 1] += [abs(step).sum() for step in steps]
+        lifts = np.expand_dims(np.nan_to_num(_lifts(voxels, axis)), axis)
+        for across in (0, 3 - axis):
+            steps = np.diff(image, axis=across)
+            sums[:, axis - 1] += np.nansum(abs(steps)), np.nansum(abs(steps + np.diff(lifts, axis=across)))
     return sums

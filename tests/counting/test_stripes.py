@@ -26,7 +26,13 @@ def test_faint_nuclei_in_glowing_tissue_are_counted_under_deep_stripes(count, ax
     assert result.count == pytest.approx(len(CENTRES), rel=0.03)
 
 
-def test_flicker_is_divided_out_too(count):
+@pytest.mark.parametrize(("offset", "margin"), [(0, 0), (0, 100), (-4000, np.nan), (-32_768, np.nan)])
+def test_neither_a_margin_nor_an_offset_hides_stripes(count, offset, margin):
+    image = np.pad(striped(GLOWING, 2) + offset, ((0, 0), (0, 0), (32, 0)), constant_values=margin)
+    assert count(image).count == pytest.approx(len(CENTRES), rel=0.03)
+
+
+def test_flicker_is_removed_too(count):
     flicker = np.exp(np.random.default_rng(0).normal(0, 0.05, (SHAPE[0], 1, 1)))
     assert count(GLOWING * flicker).count == pytest.approx(len(CENTRES), rel=0.03)
 
