@@ -1,6 +1,6 @@
 """Print the accuracy tables of docs/accuracy.md, as Markdown.
 
-BIGCOUNT_DATA names the third-party data. Some tables train networks first, which takes about 2.5 hours on one
+BIGCOUNT_DATA names the third-party data. Some tables train networks first, which takes about 45 minutes on one
 core in all; --work keeps those for the next run, so empty it when the training code changes.
 """
 
@@ -216,7 +216,7 @@ def spcyclegan(bench: Bench) -> Rows:
 
 
 def adapt(bench: Bench) -> Rows:
-    """Thirty minutes of adapt on one core, scored on all volumes of the source"""
+    """Four minutes of adapt on one core, scored on all volumes of the source"""
     yield ["Adapted to", "F1, MAPE before", "After", "Extra and missed before", "After"]
     rows = [(name, name, sources()[real_volumes()[name].source]) for name in ADAPTED_TO]
     rows.append((f"{PAINTED_AFTER[64]}, scored on the 64 painted nuclei", PAINTED_AFTER[64], bench.painted(64)))

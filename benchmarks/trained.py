@@ -39,7 +39,7 @@ class Work:
 
     def adapted(self, name: str) -> Path:
         start = load_model().sha256[:8]
-        return self._made(f"{start}-adapted-to-{name}", "adapt", *real_volumes()[name].arguments, "--minutes", 30)
+        return self._made(f"{start}-adapted-to-{name}", "adapt", *real_volumes()[name].arguments, "--minutes", 4)
 
     def _made(self, name: str, *arguments: object) -> Path:
         out = self.folder / name

@@ -36,6 +36,7 @@ _BY_VOTES = Growth(OUTPUT_ZERO, 4, follows_votes=True)
 # Without votes: labels that end at this level of the widened map have the volume of simulated nuclei.
 _SURFACE, _REACH = 37, 0.5  # of 255; and the most diameters from a core
 _FAR_OUTSIDE = OUTPUT_ZERO // 2  # a byte of the map of what lies inside nuclei
+_VISIBLE, _MOST_PULL = 97, (-32, 64)  # the image's byte at a fifth of its span, and the most that it moves that map
 _LEVELS = np.rint(255 * DISTANCES).astype(np.uint8)
 _LAYER_BYTES, _CORE_BYTES = 12, 18  # for each voxel: while the generator runs, and while cores are found
 _USUAL_THRESHOLD = 0.4
@@ -165,8 +166,11 @@ def _body(backend: Backend, prediction: Prediction) -> Array:
     inside = prediction.inside(backend)
     body, block = xp.zeros(inside.shape, np.uint32), prediction.block
     for slab in slabs(block, backend.batch_voxels):
+        # The generator outlines the dye without the microscope's blur. People outline what they see.
+        pull = ((prediction.brightness(slab) - _VISIBLE) * 2).clip(*_MOST_PULL)
+        part = (inside[slab.within(block)] + pull).clip(0, 255).astype(np.uint8)
         # Only the bytes near an outline matter to it, and zeros take no room on the disk.
-        near = xp.nonzero((part := inside[slab.within(block)]) > _FAR_OUTSIDE)
+        near = xp.nonzero(part > _FAR_OUTSIDE)
         ways = prediction.votes([along + start for along, start in zip(near, slab.start, strict=True)])
         votes = pack_votes([xp.rint(way * HEADS["votes"].step).astype(np.int32) for way in ways])
         body[slab.within(block)][near] = votes | part[near]
