@@ -23,7 +23,7 @@ from bigcount.io.volume import Volume
 _WINDOWS = 2
 _OTHER_SIZES, _OTHER_THRESHOLDS = (0.8, 1.25), (-0.05, 0.05)
 #: By how much the count must move, as a share: at a fitting diameter, at other sizes, and at other thresholds.
-_MISFIT, _SIZE_SWING, _THRESHOLD_SWING = 0.12, 0.2, 0.25
+_MISFIT, _SIZE_SWING, _THRESHOLD_SWING = 0.12, 0.25, 0.25
 _FEW_NUCLEI = 2  # a difference that says nothing
 _BLEEDING_CORRELATION, _BLEEDING_SHARE = 0.9, 0.25
 
