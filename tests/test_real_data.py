@@ -5,7 +5,7 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    ("options", "least"), [({}, 0.95), ({"estimate": True}, 0.94), ({"method": "watershed"}, 0.9)], ids=str
+    ("options", "least"), [({}, 0.95), ({"estimate": True}, 0.95), ({"method": "watershed"}, 0.9)], ids=str
 )
 def test_mean_f1_on_third_party_volumes(data, root, count, monkeypatch, options, least):
     monkeypatch.syspath_prepend(root / "benchmarks")
