@@ -27,7 +27,6 @@ from bigcount.networks.weights import Model
 DISTANCES = 1 / (1 + np.exp((OUTPUT_ZERO - np.arange(256)) * HEADS["distance"].step))
 CONTRAST_STEP = 1 / 1024  #: of a typical nucleus's contrast
 _HIGHEST = 1000  # times that contrast; which keeps sums exact
-_BLUR, _BLUR_REACH = 0.7, 2  # voxels: σ and reach of the smoothing that keeps noise out of outlines
 _VOTE_PARTS = round(1 / HEADS["votes"].step)  # of a voxel
 
 
@@ -52,8 +51,6 @@ class Prediction:
     heads: dict[str, Array] = field(default_factory=dict)
     #: Takes the positions of voxels, and gives their heights over the ground, in ``CONTRAST_STEP``.
     heights: Callable[[list[Array]], Array] = lambda _: 0
-    #: Takes a box within the block, and gives the bytes that the generator saw there, smoothed, as floats.
-    brightness: Callable[[Box], Array] = lambda _: 0
 
     def cores(self, backend: Backend, level: int, shape: Shape, body: Array | None = None) -> BlockCores:
         """Find the cores above ``level``. Where the generator votes, they are centred on their mean vote.
@@ -66,7 +63,7 @@ class Prediction:
         return find_cores(backend, self.distance, level, self.block, shape, body, self._summands)
 
     def inside(self, backend: Backend) -> Array:
-        """Return, for each voxel, a byte that is above ``OUTPUT_ZERO`` within a nucleus."""
+        """Return, for each voxel, a byte that is above ``OUTPUT_ZERO`` within a nucleus as it looks, blur included."""
         return backend.xp.from_dlpack(unfold_bytes(from_dlpack(self.heads["inside"])))
 
     def votes(self, position: list[Array]) -> list[Array]:
@@ -126,14 +123,8 @@ def predict(
         over = (image[z, y, x] - lighting.ground[z // CELL, y // CELL, x // CELL]) / np.float32(contrast)
         return xp.rint(over.clip(0, _HIGHEST) / np.float32(CONTRAST_STEP)).astype(np.int32)
 
-    def brightness(box: Box) -> Array:
-        around = box.grow(_BLUR_REACH).intersect(seen)
-        scaled = lighting.to_bytes(backend, image, contrast, around.shift(np.negative(seen.start))).astype(np.float32)
-        smoothed = backend.ndimage.gaussian_filter(scaled, _BLUR, mode="nearest", truncate=_BLUR_REACH / _BLUR)
-        return smoothed[box.within(around)]
-
     others = {name: xp.from_dlpack(each) for name, each in heads.items()}
-    return Prediction(block, xp.from_dlpack(_under_ceiling(distance, model)), others, heights, brightness)
+    return Prediction(block, xp.from_dlpack(_under_ceiling(distance, model)), others, heights)
 
 
 def predict_in_floats(

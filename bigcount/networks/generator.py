@@ -49,7 +49,7 @@ class Head(NamedTuple):
 OUTPUT_ZERO = 128
 HEADS = {
     "distance": Head(4, 1, 1 / 32, start=-3),  # the logit of the distance map
-    "inside": Head(4, 1, 1 / 16, start=-1.5),  # the logit of lying in a nucleus
+    "inside": Head(4, 1, 1 / 16, start=-1.5),  # the logit of lying in a nucleus, as large as it looks
     "votes": Head(2, 3, 1 / 8, gain=4),  # the way to that nucleus's centre, in voxels
     "sizes": Head(1, 3, 1 / 64),  # the logarithm of its extents, over the model's diameter
 }

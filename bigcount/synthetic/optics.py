@@ -7,9 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtr
 
 from bigcount.geometry import Lengths, as_shape
 from bigcount.synthetic.fields import Field, blur, log_uniform, smooth_noise, sometimes
+
+_MOST_GLOW = 0.3  # diameters; further light is out of focus, and nobody takes it for the nucleus
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,23 @@ class Optics:
     sharpening: float = 0.0  #: strength of a deconvolution, which rings and roughens the noise
     lost_planes: float = 0.0  #: share of the planes that are black
     masked: float = 0.0  #: share of the volume that a threshold on the blurred image has set to black
+
+    @property
+    def lobes(self) -> list[tuple[float, float, float, float]]:
+        """The Gaussians that add up to the point spread: weight, σ in z, σ in the plane, and shift in z."""
+        lobes = [(1.0, self.blur_z, self.blur_xy, 0.0), (self.haze, self.haze_width, self.haze_width, 0.0)]
+        for length in (0.6 * self.cone_length, 1.4 * self.cone_length):
+            width = math.hypot(self.blur_xy, self.cone_slope * length)
+            lobes.append((self.defocus / 2, length, width, 0.4 * self.aberration * length))
+        return lobes
+
+    def glow(self, diameter: float) -> float:
+        """Return how many simulated voxels above and below itself a nucleus still looks a third as bright."""
+        heights, light = np.linspace(0, 0.5 + _MOST_GLOW, 50), np.zeros(50)
+        for weight, along, across, _ in self.lobes:
+            spread = math.hypot(along, self.denoising, 1e-3)
+            light += weight * (ndtr((heights + 0.5) / spread) - ndtr((heights - 0.5) / spread)) / (1 + 9 * across**2)
+        return diameter * max(float(np.interp(-light[0] / 3, -light, heights)) - 0.5, 0)
 
     @classmethod
     def random(cls, rng: np.random.Generator, diameter: float, *, overview: bool = False) -> Optics:
@@ -94,13 +114,8 @@ def photograph(rng: np.random.Generator, dye: Field, diameter: float, optics: Op
     light += np.linspace(optics.fading, -optics.fading, shape[0], dtype=np.float32)[:, None, None] / 2
     lit = dye * np.exp(light)
 
-    # The point spread is a sum of Gaussians: weight, σ in z, σ in the plane, and shift in z.
-    lobes = [(1.0, optics.blur_z, optics.blur_xy, 0.0), (optics.haze, optics.haze_width, optics.haze_width, 0.0)]
-    for length in (0.6 * optics.cone_length, 1.4 * optics.cone_length):
-        width = math.hypot(optics.blur_xy, optics.cone_slope * length)
-        lobes.append((optics.defocus / 2, length, width, 0.4 * optics.aberration * length))
     image, at_centre = np.zeros(samples, np.float32), 0.0
-    for weight, along, across, shift in lobes:
+    for weight, along, across, shift in optics.lobes:
         if weight:
             image += weight * blur(lit, diameter * np.array([along, across, across]), samples, diameter * shift, trim)
             at_centre += weight / math.hypot(1, 3 * along) / (1 + (3 * across) ** 2)

@@ -60,7 +60,7 @@ class Packing:
             packing = replace(packing, second_fill=log_uniform(rng, 0.05, 0.4), second_width=large, shrunken=0)
             fill = min(packing.fill, log_uniform(rng, 0.05, 0.8) * small**2)
             return replace(packing, size=small, fill=fill, flattening=packing.flattening**0.5, rows=False)
-        if kind < 0.36:  # spindles, as in muscle and vessels, or the flat nuclei of a lining
+        if kind < 0.4:  # spindles, as in muscle and vessels, or the flat nuclei of a lining
             width, aspect = rng.uniform(0.5, 1), rng.uniform(2.5, 5.5)
             if rng.random() < 0.2:
                 width, aspect = rng.uniform(1, 1.7), rng.uniform(0.3, 0.55)

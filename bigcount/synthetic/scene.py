@@ -65,6 +65,10 @@ def random_specimen(rng: np.random.Generator, diameter: float) -> tuple[Packing,
             shot_noise=noise,
             masked=rng.uniform(0.2, 0.7) * (rng.random() < 0.7),
         )
+    # Where z is poorly resolved, a spindle looks like two nuclei that touch, and those are far more common.
+    is_blurred = optics.step[0] > 2 or optics.glow(diameter) > 0.2 * diameter
+    if is_blurred and packing.second_aspect > 1 and rng.random() < 0.7:
+        return random_specimen(rng, diameter)
     return packing, look, optics
 
 

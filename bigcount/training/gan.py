@@ -14,7 +14,9 @@ from bigcount.training.muon import Muon
 from bigcount.training.recipe import Recipe
 
 _MOST_JUDGED = 2  # patches of a batch that the discriminator sees
-_THIN_SHARE = 0.15  # of the steps
+_THIN_SHARE = 0.2  # of the steps
+_AT_FACE, _FACE_WIDTH = 8, 2  # the extra weight of votes for a centre at a face, and its σ in voxels
+_OUTER_WEIGHT = 0.2  # about that of a vote from a nucleus's outer part
 _HAS_BFLOAT16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))  # other processors emulate it, slowly
 
 
@@ -43,8 +45,8 @@ class CountingGan(Trainer):
     def step(self, index: int, progress: float, batch: list[Tensor]) -> dict[str, float]:
         if self.recipe.annealed:
             self._anneal(index, progress)
-        images, depth, weights, votes = (tensor.to(self.device) for tensor in batch)
-        maps = self._draw(images, np.random.default_rng([self.recipe.seed, index, 3]))
+        images, depth, weights, visible, votes = (tensor.to(self.device) for tensor in batch)
+        maps, sides = self._draw(images, np.random.default_rng([self.recipe.seed, index, 3]))
         logits, truth = maps["distance"][..., 0], depth.clamp(min=0)
         if self.recipe.content == "squared":
             content = mse_loss(255 * logits.sigmoid(), 255 * truth)
@@ -53,7 +55,7 @@ class CountingGan(Trainer):
             stakes = torch.maximum(truth, logits.detach().sigmoid())
             content = binary_cross_entropy_with_logits(logits, truth, weight=1 + 4 * weights * stakes)
         if "votes" in maps:
-            content = content + _outline_loss(maps, depth, votes)
+            content = content + _outline_loss(maps, visible, votes, sides)
 
         start = (self.recipe.side - self.recipe.judged_side) // 2
         middle = (slice(_MOST_JUDGED), *[slice(start, start + self.recipe.judged_side)] * 3)
@@ -70,15 +72,19 @@ class CountingGan(Trainer):
             optimiser.step()
         return {"content": content.item(), "adversarial": adversarial.item(), "discriminator": judging.item()}
 
-    def _draw(self, images: Tensor, rng: np.random.Generator) -> Maps:
-        """Run the generator: now and then on thin slabs of the patches, in which it sees two faces at once."""
+    def _draw(self, images: Tensor, rng: np.random.Generator) -> tuple[Maps, torch.Size]:
+        """Run the generator, and return its maps and the sides of what it saw at once.
+
+        Now and then it gets thin slabs of the patches, in which it sees two faces.
+        """
         axis, thickness = int(rng.choice([1, 2, 3], p=[0.7, 0.15, 0.15])), int(rng.choice([8, 12, 16]))
         if rng.random() > _THIN_SHARE or self.recipe.side % thickness or self.recipe.content == "squared":
             with torch.autocast("cpu", torch.bfloat16, enabled=_HAS_BFLOAT16):
-                return {name: each.float() for name, each in self.generator(images).items()}
+                return {name: each.float() for name, each in self.generator(images).items()}, images.shape[1:]
         # These stay in float32: in bfloat16, oneDNN gives wrong gradients where a slab is two cells deep.
-        maps = self.generator(torch.cat(images.split(thickness, axis)))
-        return {name: torch.cat(slabs.split(len(images)), axis) for name, slabs in maps.items()}
+        slabs = torch.cat(images.split(thickness, axis))
+        maps = {name: torch.cat(each.split(len(images)), axis) for name, each in self.generator(slabs).items()}
+        return maps, slabs.shape[1:]
 
     def _anneal(self, index: int, progress: float) -> None:
         factor = min((index + 1) / 50, 1, (1 - progress) / 0.7)
@@ -88,13 +94,19 @@ class CountingGan(Trainer):
         self.generator.train(progress < self.recipe.frozen_from)
 
 
-def _outline_loss(maps: Maps, depth: Tensor, votes: Tensor) -> Tensor:
+def _outline_loss(maps: Maps, visible: Tensor, votes: Tensor, sides: torch.Size) -> Tensor:
     """Return the loss of the heads that tell which nucleus a voxel belongs to, and how large that is."""
-    inside = binary_cross_entropy_with_logits(maps["inside"][..., 0], (6 * depth + 0.5).clamp_(0, 1))
+    inside = binary_cross_entropy_with_logits(maps["inside"][..., 0], (6 * visible + 0.5).clamp_(0, 1))
     weighed = votes[..., -1].nonzero(as_tuple=True)
     offsets, sizes, weights = votes[weighed].split(3, dim=1)
     n, z, y, x = weighed
-    errors = 0.4 * smooth_l1_loss(maps["votes"][weighed], offsets, reduction="none", beta=0.5)
-    errors += 2 * smooth_l1_loss(maps["sizes"][n, z // 2, y // 2, x // 2], sizes, reduction="none", beta=0.1)
-    loss: Tensor = 0.25 * inside + (errors * weights).sum() / votes[..., -1].numel()
+    # At a face, the vote across it decides whether a nucleus is counted. There a cap must weigh as much as a core, or
+    # the votes lean inward.
+    lengths = offsets.new_tensor(sides)
+    centres = (2 * torch.stack([z, y, x], 1)) % lengths + 1 + offsets
+    at_face = _AT_FACE * torch.exp(-((torch.minimum(centres, lengths - centres) / _FACE_WIDTH) ** 2) / 2)
+    astray = smooth_l1_loss(maps["votes"][weighed], offsets, reduction="none", beta=0.5)
+    missized = smooth_l1_loss(maps["sizes"][n, z // 2, y // 2, x // 2], sizes, reduction="none", beta=0.1)
+    errors = 0.4 * astray * (weights + at_face * weights.clamp(max=_OUTER_WEIGHT)) + 2.5 * missized * weights
+    loss: Tensor = 0.25 * inside + errors.sum() / votes[..., -1].numel()
     return loss

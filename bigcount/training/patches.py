@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,7 +30,7 @@ from bigcount.synthetic.stain import Stain, stain
 
 TRIM = 3  #: voxels that are simulated beyond each face, so that a patch ends as a crop of real tissue does
 _POOL = 1000  # patches that batches are drawn from; each step replaces the oldest
-_UNITS = np.array([127, 32], np.float32)[:, None, None, None]
+_UNITS = np.array([127, 32, 127], np.float32)[:, None, None, None]
 _ROUND = 2  # length over width, up to which a nucleus has one peak and no ridge
 
 
@@ -38,21 +39,32 @@ class Patch:
     """An image with its truth, on the model's grid. Its faces are those of a volume."""
 
     image: Field  #: a typical nucleus lies 1 above its ground; missing voxels are ``-inf``
-    #: (2, z, y, x), in units of ``1 / _UNITS``: the distance map, negative outside nuclei, and its weight
+    #: (3, z, y, x), in units of ``1 / _UNITS``: the distance map, negative outside nuclei; its weight; and the same
+    #: map for nuclei as large as they look
     depth: NDArray[np.int8]
     #: (7, z/2, y/2, x/2): the way to the nucleus's centre, the logarithm of its extents, and the weight of both
     votes: Field
 
     @classmethod
     def of(
-        cls, image: Field, depth: Field, owner: NDArray[np.int32], centres: NDArray[Any], sizes: NDArray[Any]
+        cls,
+        image: Field,
+        depth: Field,
+        owner: NDArray[np.int32],
+        centres: NDArray[Any],
+        sizes: NDArray[Any],
+        glow: float = 0,
     ) -> Patch:
         """``owner`` indexes the (n, 3) ``centres``, in voxels, and the (n, 4) ``sizes``, in the model's diameters.
 
         Those are the extents along z, y and x, and the width of a ball with the nucleus's least cross-section.
+        Each nucleus looks ``glow`` voxels taller at either end than it is.
         """
-        depths, owners = (fold(torch.tensor(each)[None, ..., None], 2)[0].numpy() for each in (depth, owner))
-        owners = np.take_along_axis(owners, depths.argmax(axis=-1, keepdims=True), -1)[..., 0]
+        visible, owner = _with_glow(depth, owner, glow)
+        depths, visibles, owners = (
+            fold(torch.tensor(each)[None, ..., None], 2)[0].numpy() for each in (depth, visible, owner)
+        )
+        owners = np.take_along_axis(owners, (depths + visibles).argmax(axis=-1, keepdims=True), -1)[..., 0]
         votes, weights = np.zeros((7, *owners.shape), np.float32), np.ones_like(depth)
         if len(centres):
             # A small or thin nucleus counts as much as a large one, but has far fewer voxels to learn from.
@@ -60,21 +72,21 @@ class Patch:
             weights = np.where(depth > 0, emphasis[owner], 1).astype(np.float32)
             votes[:6] = np.c_[centres, np.log(sizes[:, :3])].T[:, owners]
             votes[:3] -= 2 * np.indices(owners.shape) + 0.5
-            # A count rests on the votes of cores, most of all at the faces, and outlines on those of the rest.
-            at_face = abs(np.minimum(centres, np.subtract(depth.shape, 1) - centres).min(axis=1) + 0.5) < 2.5
-            votes[6] = np.where(depths > 0, depths**2 + 0.15, 0).mean(axis=-1) * (emphasis * (1 + at_face))[owners]
-        return cls(image, np.rint(np.stack([depth.clip(-1, 1), weights]) * _UNITS).astype(np.int8), votes)
+            # A count rests on the votes of cores, and outlines on those of the rest.
+            votes[6] = np.where(visibles > 0, depths.clip(0) ** 2 + 0.15, 0).mean(axis=-1) * emphasis[owners]
+        maps = np.stack([depth.clip(-1, 1), weights, visible.clip(-1, 1)])
+        return cls(image, np.rint(maps * _UNITS).astype(np.int8), votes)
 
     @classmethod
-    def of_drawn(cls, image: Field, nuclei: Nuclei, diameter: float, trim: int = 0) -> Patch:
+    def of_drawn(cls, image: Field, nuclei: Nuclei, diameter: float, trim: int = 0, glow: float = 0) -> Patch:
         """Take the truth from drawn nuclei, less ``trim`` voxels at each face."""
         inner, ellipsoids = Box.of(nuclei.depth.shape).grow(-trim).slices, nuclei.ellipsoids
         widths = 2 * np.sqrt(np.sort(ellipsoids.radii)[:, :2].prod(axis=1))
         centres, sizes = ellipsoids.centres - trim, np.c_[ellipsoids.extents, widths] / diameter
-        return cls.of(image, _with_ridges(nuclei)[inner], nuclei.owner[inner], centres, sizes)
+        return cls.of(image, _with_ridges(nuclei)[inner], nuclei.owner[inner], centres, sizes, glow)
 
     def example(self, rng: np.random.Generator, settings: Settings) -> list[Tensor]:
-        """Return the generator's input, the depth, its weight and the votes: turned at random, in any light."""
+        """Return the generator's input, the three maps of ``depth`` and the votes: turned at random, in any light."""
         # A typical nucleus's contrast comes from a whole volume, of which this may be a dim or a bright part.
         contrast = math.exp(rng.triangular(-1, 0, 1.3) if rng.random() < 0.89 else rng.uniform(1, 2.6))
         if settings.network == "voting":
@@ -107,6 +119,17 @@ def _with_ridges(nuclei: Nuclei) -> Field:
     # A small nucleus may have no voxel at its very centre.
     depth[inside] *= ridge / np.maximum(peak, 1e-6) * (1 + 0.5 / least[owner, 0])
     return depth
+
+
+def _with_glow(depth: Field, owner: NDArray[np.int32], glow: float) -> tuple[Field, NDArray[np.int32]]:
+    """Extend each nucleus by ``glow`` voxels up and down, where no other lies. Return the new depth and owners."""
+    visible, owners = depth.copy(), owner.copy()
+    for shift in range(1, math.ceil(glow) + 1):
+        for to, source in itertools.permutations([slice(shift, None), slice(-shift)]):
+            gain = np.maximum(depth[source] - visible[to], 0) * min(glow - shift + 1, 1)
+            np.copyto(owners[to], owner[source], where=(gain > 0) & (visible[to] <= 0))
+            visible[to] += gain
+    return visible, owners
 
 
 def stack(examples: list[list[Tensor]]) -> list[Tensor]:
@@ -175,4 +198,4 @@ def random_patch(rng: np.random.Generator, side: int, diameter: float) -> Patch:
         hidden = regrid((blank | missing).astype(np.float32), cube) > 0.9
         # A lost plane hides no nucleus, but a mask does.
         depth[hidden & (bool(optics.masked) or not optics.lost_planes)] = -1
-    return Patch.of_drawn(image / np.float32(contrast), nuclei, diameter, TRIM)
+    return Patch.of_drawn(image / np.float32(contrast), nuclei, diameter, TRIM, optics.glow(diameter))

@@ -50,6 +50,14 @@ def test_each_label_has_its_rows_id_and_the_size_of_its_nucleus(count, method):
     assert plain.nuclei.drop(columns="touches_face").equals(nuclei[plain.nuclei.columns].drop(columns="touches_face"))
 
 
+def test_outlines_stay_out_of_a_glowing_cytoplasm(count):
+    shape = (48, 96, 96)
+    centres = scattered(shape, pitch=24)
+    image = balls(shape, centres) + balls(shape, centres, diameter=18, background=0, brightness=400, noise=0)
+    widths = count(image, diameter=10, labels=True).nuclei.equivalent_diameter
+    assert widths.tolist() == pytest.approx([10] * len(centres), abs=1.2)
+
+
 def test_measurements_are_those_of_the_whole_label_volume(count, tissue, tmp_path, small_shards):
     other = np.random.default_rng(0).normal(size=SHAPE).astype(np.float32) * 1e-3
     other[::3, ::2] = np.nan

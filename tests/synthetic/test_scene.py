@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from bigcount.synthetic.fields import smooth_noise
-from bigcount.synthetic.optics import Optics
+from bigcount.synthetic.optics import Optics, photograph
 from bigcount.synthetic.placement import Packing
 from bigcount.synthetic.scene import simulate
 from bigcount.synthetic.stain import Stain
@@ -38,3 +38,11 @@ def test_the_image_has_the_microscopes_sampling():
 @pytest.mark.parametrize("sigma", [0.5, 3])
 def test_smooth_noise_has_unit_variance(sigma):
     assert smooth_noise(np.random.default_rng(0), (80, 80, 80), sigma).std() == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize(("blur_z", "defocus"), [(0.05, 0), (0.3, 0), (0.15, 1)])
+def test_the_glow_ends_where_a_ball_looks_a_third_as_bright(blur_z, defocus):
+    optics = Optics(blur_z=blur_z, defocus=defocus, unevenness=0, read_noise=0, shot_noise=0)
+    ball = np.linalg.norm(np.indices((81, 61, 61)).T - (40, 30, 30), axis=-1).T < 10
+    light = photograph(np.random.default_rng(0), ball.astype(np.float32), 20, optics)[:, 30, 30]
+    assert (light > light[40] / 3).sum() / 2 == pytest.approx(10 + optics.glow(20), abs=1)
