@@ -24,10 +24,12 @@ _ONE_NUCLEUS, _SOME_NUCLEI = 0.5, 3  # summed confidence
 _LEAST_WEIGHT = 0.05  # of a detection without any confidence
 _CLEAR_EXCESS = 2  # of bright detections over dark ones, or the reverse
 _SIGMAS = 3  # of an excess that is no chance
+_NOISE_RANGE = 3.5  # the most that the highest bump of noise is over the median one
 _LENIENT, _FEWEST_DIPS = 0.3, 20  # the threshold at which texture is measured, and the dark bumps that it takes
 _TEXTURE_MARGIN = 1.3  # over the dark bumps in the sample, for the stronger ones in the rest of the volume
 _MOST_TEXTURE = 0.35  # of a typical nucleus's contrast
 _BESIDE_BLANKS = 0.25  # the share of the nuclei's surroundings from which a blank value is their background
+_ISLAND = 0.03  # of a typical contrast; within a mask, what is flatter is an island without a nucleus
 
 
 class DarkNucleiError(BigcountError):
@@ -70,11 +72,14 @@ def calibrate_on(sampler: Sampler, windows: list[Box], diameter: Lengths) -> Cal
     def are_nuclei(found: Detections, opposite: Detections, least: float) -> bool:
         if not _outweighs(found, opposite, least):
             return False
-        if are_sure(found):
+        if lie_among_blanks(found):  # a clipped background has no dark bumps to go by
+            if _are_like_noise(found):
+                return False
+        elif are_sure(found):
             return True
         # Noise can be lopsided, as rare photons are, but it makes no spot that is a nucleus wide.
         look = functools.partial(find_spots, diameter, is_inverted=found is dark)
-        test = "stands_out" if _is_beyond_chance(found, opposite) else "is_clear"
+        test = "stands_out" if are_sure(found) or _is_beyond_chance(found, opposite) else "is_clear"
         return any(spots[test].any() for spots in look_at(sampler.runner, sampler.volume, windows, look))
 
     if are_nuclei(dark, bright, _SOME_NUCLEI):
@@ -84,17 +89,53 @@ def calibrate_on(sampler: Sampler, windows: list[Box], diameter: Lengths) -> Cal
         )
     if not are_nuclei(bright, dark, _ONE_NUCLEUS):
         return None
-    # The islands that a mask leaves look like nuclei on a blank ground, but true nuclei are brighter.
-    beside_blanks = np.average(bright["beside_blanks"], weights=_weights(bright) * bright["contrast"] ** 2)
-    contrast = _typical_contrast(bright, dark)
-    blanks = sorted({0.0, *bright["blank"].tolist()}) if beside_blanks < _BESIDE_BLANKS else ()
-    trial = Trial(diameter, contrast, tuple(blanks))
+    trial = _first_trial(sampler, windows, diameter, bright, dark)
     found, bumps = sampler.run(windows, [trial, replace(trial, threshold=_LENIENT)])
-    if (bumps["contrast"] < _MOST_TEXTURE * contrast).sum() >= _FEWEST_DIPS:
-        (dips,) = sampler.run(windows, [Trial(diameter, contrast, threshold=_LENIENT, is_inverted=True)])
-        trial = replace(trial, least_contrast=_texture_contrast(bumps, dips, _MOST_TEXTURE * contrast))
+    most = _MOST_TEXTURE * (trial.contrast or 0)
+    if (bumps["contrast"] < most).sum() >= _FEWEST_DIPS:
+        (dips,) = sampler.run(windows, [Trial(diameter, trial.contrast, threshold=_LENIENT, is_inverted=True)])
+        trial = replace(trial, least_contrast=max(_texture_contrast(bumps, dips, most), trial.least_contrast))
         found = found[found["contrast"] > trial.least_contrast]
     return Calibration(windows, trial, found) if len(found) else None
+
+
+def _first_trial(
+    sampler: Sampler, windows: list[Box], diameter: Lengths, bright: Detections, dark: Detections
+) -> Trial:
+    """Find a typical nucleus's contrast, and whether blank values are its background or no data."""
+    blanks = blanks_around(bright)
+    if (bright["beside_blanks"] <= _BESIDE_BLANKS).all():
+        return Trial(diameter, _typical_contrast(bright, dark), blanks)
+    (within,) = sampler.run(windows, [Trial(diameter, blanks=blanks)])
+    if lie_among_blanks(bright) and not is_mask(within, bright):
+        # Clipping at the ground takes the dark bumps away, so only confidence and contrast tell nuclei from noise.
+        weights = (bright["confidence"] ** 2 + 1e-9) * bright["contrast"]
+        return Trial(diameter, weighted_quantile(bright["contrast"], 0.5, weights))
+    clear = within[within["beside_blanks"] <= _BESIDE_BLANKS]
+    contrast = _typical_contrast(clear if len(clear) else bright, dark)
+    return Trial(diameter, contrast, blanks, least_contrast=_ISLAND * contrast)
+
+
+def blanks_around(found: Detections) -> tuple[float, ...]:
+    """Return the values that may be a mask's or a margin's, in the windows of these detections."""
+    return tuple(sorted({0.0, *found["blank"].tolist()}))
+
+
+def lie_among_blanks(found: Detections) -> bool:
+    """Tell whether the brighter detections have blank values for their background."""
+    return bool(found["beside_blanks"] @ _brilliance(found) > _BESIDE_BLANKS * _brilliance(found).sum())
+
+
+def is_mask(within: Detections, on_blanks: Detections) -> bool:
+    """Tell whether blank values are no data, from what is found ``within`` them when they are taken to be none.
+
+    The islands that a mask leaves look like nuclei on a blank ground, but then brighter, true nuclei lie on them.
+    """
+    return not lie_among_blanks(within) and bool(_brilliance(within).sum() > _brilliance(on_blanks).sum())
+
+
+def _brilliance(found: Detections) -> NDArray[np.float64]:
+    return np.asarray(_weights(found) * found["contrast"] ** 2)
 
 
 def _weights(found: Detections) -> NDArray[np.float64]:
@@ -104,6 +145,12 @@ def _weights(found: Detections) -> NDArray[np.float64]:
 
 def _outweighs(found: Detections, opposite: Detections, least: float) -> bool:
     return bool(found["confidence"].sum() >= least and _weights(found).sum() > _CLEAR_EXCESS * _weights(opposite).sum())
+
+
+def _are_like_noise(found: Detections) -> bool:
+    """Tell whether detections are many, doubtful, and all about as bright."""
+    is_crowd = len(found) >= _FEWEST_DIPS and not are_sure(found)
+    return is_crowd and bool(found["contrast"].max() < _NOISE_RANGE * np.median(found["contrast"]))
 
 
 def _is_beyond_chance(found: Detections, opposite: Detections) -> bool:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from bigcount.backend import get_backend
 from bigcount.blockwise.run import Reader, Runner
-from bigcount.counting.gan import nuclei_among
+from bigcount.counting.gan import nuclei_among, reader_of
 from bigcount.counting.lighting import Lighting
 from bigcount.counting.predict import CONTRAST_STEP, Prediction, level_of, predict
 from bigcount.counting.scale import Scale, regrid
@@ -59,6 +59,7 @@ class Sampler:
     volume: Volume
     model: Model
     stripes_along: int | None = None  #: the axis of stripes that are removed
+    spacing: Lengths = (1, 1, 1)  #: of the voxels, in any unit
 
     def run(self, windows: Sequence[Box], trials: Sequence[Trial]) -> list[Detections]:
         """Return what each trial finds in all windows."""
@@ -86,9 +87,15 @@ def are_sure(found: Detections) -> bool:
     return bool(found["confidence"].sum() > _CONVINCING * (len(found) + 1))
 
 
+def evidence(found: Detections) -> float:
+    """Sum the light of sure detections, so that neither many specks nor a dim clump outweigh nuclei."""
+    light = found["contrast"] * found["extent"].prod(axis=1)
+    return float((found["confidence"] ** 2 * light).sum() * len(found) / (len(found) + 2))
+
+
 def apart_from(found: Detections, others: Detections) -> Detections:
-    """Return the detections whose centres lie in none of the ``others``."""
-    offsets = (found["place"][:, None] - others["place"]) / others["extent"]
+    """Return the detections whose centres lie in none of the ``others``, and that hold none of their centres."""
+    offsets = (found["place"][:, None] - others["place"]) / np.maximum(found["extent"][:, None], others["extent"])
     return np.asarray(found[((offsets**2).sum(axis=2) > 0.5**2).all(axis=1)])
 
 
@@ -99,7 +106,9 @@ def weighted_quantile(values: ArrayLike, share: float, weights: ArrayLike) -> fl
 def _try_all(model: Model, stripes: Stripes, piece: tuple[Box, list[Trial]], read: Reader) -> dict[Trial, Detections]:
     """Count a window as a volume of its own. Trials share the steps in which they do not differ."""
     window, trials = piece
-    voxels, backend, settings = read(window), get_backend("cpu"), model.settings
+    source, backend, settings = stripes.source(window), get_backend("cpu"), model.settings
+    read = reader_of(read(source), source)
+    voxels = read(window)
     some = voxels[::2, ::3, ::3]
     lowest = np.fmin.reduce(some, axis=None)
     blank = float(lowest) if np.isfinite(lowest) and (some == lowest).mean() > _MARGIN else 0.0

@@ -2,7 +2,7 @@
 
 It finds nuclei from half to twice the size that it is told, and says how large each one is. So a few places are tried
 at sizes an octave apart. From the most convincing one, the diameter follows the confident detections until it lies
-midway between the small ones and the large ones.
+midway between the small ones and the large ones, though never far above the small ones, which are lost first.
 """
 
 import itertools
@@ -14,13 +14,31 @@ from numpy.typing import ArrayLike, NDArray
 from tqdm import tqdm
 
 from bigcount.blockwise.run import Runner
-from bigcount.counting.calibrate import Calibration, boxes_around, calibrate, calibrate_on, windows_at
-from bigcount.counting.detections import Detections, Sampler, Trial, apart_from, are_sure, join, weighted_quantile
+from bigcount.counting.calibrate import (
+    Calibration,
+    blanks_around,
+    boxes_around,
+    calibrate,
+    calibrate_on,
+    is_mask,
+    lie_among_blanks,
+    windows_at,
+)
+from bigcount.counting.detections import (
+    Detections,
+    Sampler,
+    Trial,
+    apart_from,
+    are_sure,
+    evidence,
+    join,
+    weighted_quantile,
+)
 from bigcount.counting.spots import spread_over
 from bigcount.counting.stripes import find_stripes
 from bigcount.counting.survey import USUAL_DIAMETER, survey
 from bigcount.errors import BigcountError
-from bigcount.geometry import Lengths, PerAxis, Shape, as_lengths, as_shape
+from bigcount.geometry import Box, Lengths, PerAxis, Shape, as_lengths, as_shape
 from bigcount.io.volume import Volume
 from bigcount.networks.weights import Model
 
@@ -31,18 +49,18 @@ _GUESSES_TRIED, _SMALLEST_SEEN = 4, 0.7  # the latter is a share of a guess
 _STRIDE = 1.5  # the generator's sizes lean toward the diameter that it was told, so a step goes further than they say
 _MOST_STEPS, _SETTLED = 5, 0.03
 _OVER_SMALL = 1.33  # the most that the diameter exceeds the small nuclei, which are lost sooner than large ones
-_KEPT_BY_STEP, _KEPT_WITHOUT_STRIPES = 0.25, 0.6  # the least shares of the evidence
-_FINER = 0.55  # of the diameter: where smaller nuclei are looked for
+_KEPT_BY_STEP, _KEPT_WITHIN_MASK, _KEPT_WITHOUT_STRIPES = 0.25, 0.5, 0.6  # the least shares of the evidence
+FINER = 0.55  # of the diameter: where smaller nuclei are looked for
+_DEEPEST_TRIED = 7  # of those smaller nuclei
 _SECOND_POPULATION = 0.1  # of the number of nuclei
-_LESS_SURE = 0.5  # how confident its detections must be, beside the others
 _FITTING = 1.1  # the most that fitting sizes differ from the diameter
 _MOST_REFINED = 1.45  # the most that a given diameter is corrected by
 _ALIKE = (1.4, 1.25, 1.25)  # the ratios up to which two diameters give much the same count
 
 
-def sampler_for(runner: Runner, volume: Volume, model: Model) -> Sampler:
+def sampler_for(runner: Runner, volume: Volume, model: Model, spacing_um: Lengths | None = None) -> Sampler:
     """Return a sampler that removes any stripes, unless they are the gaps between rows of nuclei."""
-    plain = Sampler(runner, volume, model)
+    plain = Sampler(runner, volume, model, spacing=spacing_um or (1, 1, 1))
     if volume.is_blank() or (axis := find_stripes(runner, volume)) is None:
         return plain
     evened = replace(plain, stripes_along=axis)
@@ -67,7 +85,8 @@ def find_diameter(
     The ``shared`` diameter of a batch stands unless this volume's nuclei are unlike it. In a ``hurry``, a nearly empty
     volume is not searched through.
     """
-    sampler, steps = sampler_for(runner, volume, model), np.array(spacing_um or (1, 1, 1))
+    sampler = sampler_for(runner, volume, model, spacing_um)
+    steps = np.array(sampler.spacing)
     with tqdm(desc="Estimating the diameter", unit=" windows", leave=False, disable=not progress) as bar:
         if shared is not None and fits(calibrate(sampler, as_lengths(shared / steps), bar.update)):
             return list(np.broadcast_to(shared, 3).tolist())
@@ -81,12 +100,12 @@ def find_diameter(
 
 
 def estimate_diameter(sampler: Sampler, advance: Callable[[int], object], *, hurry: bool = False) -> Lengths | None:
-    """Return the diameter in voxels, or None if no size shows nuclei. They are taken to be as wide in y as in x."""
+    """Return the diameter in voxels, or None if no size shows nuclei. They are taken to be round in the plane."""
     for spots in survey(sampler.runner, sampler.volume, USUAL_DIAMETER, advance, hurry=hurry):
         places = spread_over(spots)
         for guess in _best_guesses(sampler, places):
             if calibration := calibrate_on(sampler, windows_at(places, sampler.volume.shape, guess), guess):
-                calibration = _settle(sampler, calibration)
+                calibration = _taller(sampler, _settle(sampler, calibration))
                 return finer_diameter(sampler, calibration) or calibration.trial.diameter
     return None
 
@@ -118,52 +137,61 @@ def are_alike(one: ArrayLike, other: ArrayLike) -> bool:
 
 def finer_diameter(sampler: Sampler, calibration: Calibration) -> Lengths | None:
     """Return a diameter that also suits smaller nuclei, if it shows many sure ones that the calibration's misses."""
-    diameter = _bounded(np.multiply(calibration.trial.diameter, _FINER), sampler.volume.shape)
-    usual = calibration.fullest(1)
-    (found,) = sampler.run(usual.windows, [replace(calibration.trial, diameter=diameter)])
-    smaller = apart_from(found, usual.found)
-    new, old = smaller["confidence"], usual.found["confidence"]
-    is_population = new.sum() > max(_SECOND_POPULATION * old.sum(), 3) and new.mean() > _LESS_SURE * old.mean()
-    if not is_population:
+    if not are_sure(smaller := second_population(sampler, calibration, FINER)):
         return None
-    midway = diameter * _size_ratios(join([smaller, usual.found]), diameter)
+    diameter = _bounded(np.multiply(calibration.trial.diameter, FINER), sampler.volume.shape)
+    midway = diameter * _size_ratios(join([smaller, calibration.fullest(1).found]), diameter)
     return as_lengths(midway.clip(diameter, calibration.trial.diameter))
 
 
+def second_population(sampler: Sampler, calibration: Calibration, factor: float) -> Detections:
+    """Return what shows only at ``factor`` times the diameter, or nothing if that is little beside the nuclei."""
+    diameter = _bounded(np.multiply(calibration.trial.diameter, factor), sampler.volume.shape)
+    usual = calibration.fullest(1)
+    # The finer the grid, the more a window costs. So only its middle planes are tried.
+    (whole,) = usual.windows
+    excess = max(int((whole.shape[0] - _DEEPEST_TRIED * diameter[0]) / 2), 0)
+    window = Box.spanning([(whole.start[0] + excess, whole.stop[0] - excess), *whole.spans[1:]])
+    (found,) = sampler.run([window], [replace(calibration.trial, diameter=diameter)])
+    found = apart_from(found, usual.found)
+    least = max(_SECOND_POPULATION * usual.found["confidence"].sum() * window.size / whole.size, 3)
+    return found if found["confidence"].sum() > least else found[:0]
+
+
 def _try_guesses(
-    sampler: Sampler, places: list[Shape], *, is_inverted: bool = False
+    sampler: Sampler, places: list[Shape], *, blanks: tuple[float, ...] = (), is_inverted: bool = False
 ) -> tuple[list[Lengths], list[Detections], NDArray[np.float64]]:
     """Return the first guesses at the diameter, what each finds around the places, and its evidence for each voxel."""
-    shape = sampler.volume.shape
+    shape, (y, x) = sampler.volume.shape, np.divide(min(sampler.spacing[1:]), sampler.spacing[1:])
     pairs = itertools.product(_WIDTHS, _FLATNESSES)
-    guesses = sorted({_bounded((width / flatness, width, width), shape) for width, flatness in pairs})
+    guesses = sorted({_bounded((width / flatness, width * y, width * x), shape) for width, flatness in pairs})
     trials = []
     for guess in guesses:
         nuclei = min(_PLACE_NUCLEI, np.cbrt(_PLACE_VOXELS / np.prod(guess)))
         sides = as_shape(np.minimum(np.ceil(nuclei * np.array(guess)), shape))
-        trials.append((Trial(guess, is_inverted=is_inverted), boxes_around(places, sides, shape, _PLACES)))
+        trials.append(
+            (Trial(guess, blanks=blanks, is_inverted=is_inverted), boxes_around(places, sides, shape, _PLACES))
+        )
     found, voxels = sampler.run_each(trials), [sum(box.size for box in boxes) for _, boxes in trials]
     # The generator takes far smaller things to be larger than they are. Those are left to the next guess.
     found = [f[(f["extent"] / guess).prod(axis=1) > _SMALLEST_SEEN**3] for f, guess in zip(found, guesses, strict=True)]
-    return guesses, found, np.divide(list(map(_evidence, found)), voxels)
+    return guesses, found, np.divide(list(map(evidence, found)), voxels)
 
 
 def _best_guesses(sampler: Sampler, places: list[Shape]) -> Iterator[Lengths]:
-    guesses, found, evidence = _try_guesses(sampler, places)
-    if not are_sure(found[evidence.argmax()]):
+    guesses, found, merits = _try_guesses(sampler, places)
+    if lie_among_blanks(best := found[merits.argmax()]):
+        _, within, merits_within = _try_guesses(sampler, places, blanks=blanks_around(best))
+        if merits_within.max() > _KEPT_WITHIN_MASK * merits.max() and is_mask(within[merits_within.argmax()], best):
+            found, merits = within, merits_within
+    if not are_sure(found[merits.argmax()]):
         # What also shows in the inverted image is noise. Dark nuclei may win, and are refused later.
         _, dark, against = _try_guesses(sampler, places, is_inverted=True)
-        found, evidence = found + dark, np.r_[evidence - 2 * against, against - 2 * evidence]
-    for index in np.argsort(-evidence, kind="stable")[:_GUESSES_TRIED]:
-        if evidence[index] > 0:
+        found, merits = found + dark, np.r_[merits - 2 * against, against - 2 * merits]
+    for index in np.argsort(-merits, kind="stable")[:_GUESSES_TRIED]:
+        if merits[index] > 0:
             guess = guesses[index % len(guesses)]
             yield _bounded(guess * _size_ratios(found[index], guess), sampler.volume.shape)
-
-
-def _evidence(found: Detections) -> float:
-    """Sum the light of sure detections, so that neither many specks nor a dim clump outweigh nuclei."""
-    light = found["contrast"] * found["extent"].prod(axis=1)
-    return float((found["confidence"] ** 2 * light).sum() * len(found) / (len(found) + 2))
 
 
 def _settle(sampler: Sampler, calibration: Calibration) -> Calibration:
@@ -174,10 +202,23 @@ def _settle(sampler: Sampler, calibration: Calibration) -> Calibration:
             break
         (found,) = sampler.run(calibration.windows, [trial])
         # Among debris of all sizes, the steps could go on and on.
-        if _evidence(found) <= _KEPT_BY_STEP * _evidence(calibration.found):
+        if evidence(found) <= _KEPT_BY_STEP * evidence(calibration.found):
             break
         calibration = Calibration(calibration.windows, trial, found)
     return calibration
+
+
+def _taller(sampler: Sampler, calibration: Calibration) -> Calibration:
+    """Settle at twice the height if that is more convincing. Dark planes cut nuclei into halves that look whole."""
+    diameter = _bounded(np.multiply(calibration.trial.diameter, (2, 1, 1)), sampler.volume.shape)
+    trial = replace(calibration.trial, diameter=diameter)
+    (found,) = sampler.run(calibration.windows, [trial])
+    if not are_sure(found) or evidence(found) <= evidence(calibration.found):
+        return calibration
+    taller = _settle(sampler, Calibration(calibration.windows, trial, found))
+    # One bright blob can outweigh all nuclei, but does not make the generator surer of them.
+    is_surer = taller.found["confidence"].mean() > calibration.found["confidence"].mean()
+    return taller if is_surer and evidence(taller.found) > evidence(calibration.found) else calibration
 
 
 def _next_diameter(calibration: Calibration, shape: Shape) -> Lengths:

@@ -36,7 +36,6 @@ _BY_VOTES = Growth(OUTPUT_ZERO, 4, follows_votes=True)
 # Without votes: labels that end at this level of the widened map have the volume of simulated nuclei.
 _SURFACE, _REACH = 37, 0.5  # of 255; and the most diameters from a core
 _FAR_OUTSIDE = OUTPUT_ZERO // 2  # a byte of the map of what lies inside nuclei
-_VISIBLE, _MOST_PULL = 97, (-32, 64)  # the image's byte at a fifth of its span, and the most that it moves that map
 _LEVELS = np.rint(255 * DISTANCES).astype(np.uint8)
 _LAYER_BYTES, _CORE_BYTES = 12, 18  # for each voxel: while the generator runs, and while cores are found
 _USUAL_THRESHOLD = 0.4
@@ -117,9 +116,9 @@ class Gan:
         read = self.stripes.removed(read, self.scale.blanks)
         if self._resamples_first:
             image = read_resampled(backend, read, self.scale, seen)
-            wanted = self.relief.near(backend, _reader(image, seen), block)
+            wanted = self.relief.near(backend, reader_of(image, seen), block)
         else:
-            read = _reader(backend.xp.asarray(read(source)), source)
+            read = reader_of(backend.xp.asarray(read(source)), source)
             wanted = self.relief.near(backend, read, block)
             image = None if wanted is False else read_resampled(backend, read, self.scale, seen)
             del read  # which frees the voxels
@@ -166,9 +165,7 @@ def _body(backend: Backend, prediction: Prediction) -> Array:
     inside = prediction.inside(backend)
     body, block = xp.zeros(inside.shape, np.uint32), prediction.block
     for slab in slabs(block, backend.batch_voxels):
-        # The generator outlines the dye without the microscope's blur. People outline what they see.
-        pull = ((prediction.brightness(slab) - _VISIBLE) * 2).clip(*_MOST_PULL)
-        part = (inside[slab.within(block)] + pull).clip(0, 255).astype(np.uint8)
+        part = inside[slab.within(block)]
         # Only the bytes near an outline matter to it, and zeros take no room on the disk.
         near = xp.nonzero(part > _FAR_OUTSIDE)
         ways = prediction.votes([along + start for along, start in zip(near, slab.start, strict=True)])
@@ -182,5 +179,6 @@ def _folded(mask: Array) -> Array:
     return mask.view(np.uint8).reshape(z, CELL, y, CELL, x, CELL).transpose(0, 2, 4, 1, 3, 5).reshape(z, y, x, -1)
 
 
-def _reader(voxels: Array, held: Box) -> Reader:
+def reader_of(voxels: Array, held: Box) -> Reader:
+    """Return a reader of any box within ``held``, whose voxels are in memory."""
     return lambda box: voxels[box.within(held)]

@@ -29,16 +29,15 @@ def measure(runner: Runner, volume: Volume, options: Options, diameter_voxels: L
     if options.method == "watershed":
         return measure_watershed(runner, volume, threshold, diameter_voxels, progress=options.progress)
     threshold = threshold or options.weights.settings.threshold
-    sampler = sampler_for(runner, volume, options.calibrating_weights)
+    sampler = sampler_for(runner, volume, options.calibrating_weights, choose_spacing(volume, options.spacing))
     with tqdm(desc="Sampling intensities", unit=" windows", leave=False, disable=not options.progress) as bar:
         calibration = calibrate(sampler, diameter_voxels, bar.update)
     if calibration and not options.estimates_diameter and (refined := refine(sampler, calibration)):
         with contextlib.suppress(DarkNucleiError):  # holes of the other size
             calibration = calibrate(sampler, refined, lambda _: None) or calibration
         diameter_voxels = calibration.trial.diameter
-    steps = None if options.estimates_diameter else choose_spacing(volume, options.spacing) or (1, 1, 1)
     own = threshold if options.weights.integer else sampler.model.settings.threshold
-    warnings = judge(sampler, calibration, diameter_voxels, own, steps)
+    warnings = judge(sampler, calibration, diameter_voxels, own, is_given=not options.estimates_diameter)
     if not calibration:
         return Measures(threshold, None, warnings=warnings)
     trial = calibration.trial

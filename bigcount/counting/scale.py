@@ -15,6 +15,7 @@ from bigcount.blockwise.run import Reader
 from bigcount.geometry import Box, Lengths, Shape, as_lengths, as_shape
 
 _SLAB_VOXELS = 2**26  # the most input held at once, however large the nuclei
+_MOST_ZOOM = 4 / 3
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,13 @@ class Scale:
 
     @classmethod
     def fit(cls, shape: Shape, diameter_voxels: Lengths, model_diameter: float, cell: int = 1) -> Scale:
-        """Choose the grid of whole cells on which nuclei come nearest to ``model_diameter``."""
-        cells = np.rint(np.multiply(shape, model_diameter) / diameter_voxels / cell)
-        return cls(shape, as_shape(cell * cells.clip(1)))
+        """Choose a grid of whole cells on which nuclei are about ``model_diameter`` wide.
+
+        In a thin volume, rounding to cells would flatten or stretch them, so the other axes follow the thinnest.
+        """
+        cells = np.multiply(shape, model_diameter) / diameter_voxels / cell
+        zoom = np.clip(max(np.rint(cells.min()), 1) / cells.min(), 1 / _MOST_ZOOM, _MOST_ZOOM) if cell > 1 else 1
+        return cls(shape, as_shape(cell * np.rint(zoom * cells).clip(1)))
 
     @property
     def step(self) -> Lengths:

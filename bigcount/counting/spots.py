@@ -54,8 +54,10 @@ def _top_hat(image: NDArray[np.float64], across: NDArray[np.float64]) -> tuple[N
     # A hot pixel is bright in one bin alone.
     opened = ndimage.grey_opening(image, (1, 2, 2), mode="mirror")
     level = ndimage.gaussian_filter(opened, _SMOOTHING * across, mode="mirror")
-    _, y, x = np.ceil(_WIDEST * across).astype(int)
-    return level, level - np.maximum(ndimage.grey_opening(level, (1, y, 1)), ndimage.grey_opening(level, (1, 1, x)))
+    # Along an axis that is thinner than a nucleus, nothing is narrow.
+    axes = [axis for axis in (1, 2) if image.shape[axis] > across[axis]] or [1, 2]
+    wider = [ndimage.grey_opening(level, math.ceil(_WIDEST * across[axis]), axes=(axis,)) for axis in axes]
+    return level, level - np.max(wider, axis=0)
 
 
 def spread_over(spots: NDArray[np.void]) -> list[Shape]:

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from bigcount.blockwise.run import Reader
 from bigcount.counting.calibrate import Calibration, DarkNucleiError, calibrate
-from bigcount.counting.detections import Sampler
-from bigcount.counting.diameter import are_alike, estimate_diameter, finer_diameter, fits
+from bigcount.counting.detections import Sampler, are_sure
+from bigcount.counting.diameter import FINER, are_alike, estimate_diameter, fits, second_population
 from bigcount.counting.scale import Scale, regrid
 from bigcount.errors import BigcountError, FatalError
 from bigcount.geometry import Box, Lengths, Shape, as_lengths, show
@@ -24,6 +24,7 @@ _WINDOWS = 2
 _OTHER_SIZES, _OTHER_THRESHOLDS = (0.8, 1.25), (-0.05, 0.05)
 #: By how much the count must move, as a share: at a fitting diameter, at other sizes, and at other thresholds.
 _MISFIT, _SIZE_SWING, _THRESHOLD_SWING = 0.12, 0.25, 0.25
+_OTHER_POPULATIONS = {"small": (FINER, 0.33), "large": (3,)}  # the sizes that are tried, in diameters
 _FEW_NUCLEI = 2  # a difference that says nothing
 _BLEEDING_CORRELATION, _BLEEDING_SHARE = 0.9, 0.25
 
@@ -41,28 +42,34 @@ def nothing_found(method: str, *, has_threshold: bool) -> str:
 
 
 def judge(
-    sampler: Sampler, calibration: Calibration | None, diameter: Lengths, threshold: float, steps: Lengths | None
+    sampler: Sampler, calibration: Calibration | None, diameter: Lengths, threshold: float, *, is_given: bool
 ) -> list[str]:
-    """Return the warnings for a count at ``diameter`` voxels.
-
-    ``steps`` is the voxel size in the units of a diameter that the user gave, and None for an estimated one.
-    """
+    """Return the warnings for a count at ``diameter`` voxels, which the user gave or else was estimated."""
     sample = calibration and calibration.fullest(_WINDOWS)
-    if steps and not fits(calibration) and (warning := _misfit(sampler, sample, diameter, steps)):
+    if is_given and not fits(calibration) and (warning := _misfit(sampler, sample, diameter)):
         return [warning]
     if not (calibration and sample):
         return []
-    warnings = [*_bleed_through(sampler, sample), *_swings(sampler, sample, threshold)]
-    if finer_diameter(sampler, calibration):
-        warnings.insert(
-            0,
-            "Many objects look like nuclei, but are too small for this diameter and were left out; if they are nuclei, "
-            "pass a --diameter midway between both sizes, or count each size in a run of its own.",
+    warnings = [*_left_out(sampler, calibration), *_bleed_through(sampler, sample)]
+    if not calibration.trial.blanks and not are_sure(calibration.found):
+        warnings.append(
+            "The background is cut off at one value, so faint nuclei cannot be told from noise, and most that were "
+            "counted are doubtful; count the image as it was before its background was subtracted."
         )
-    return warnings
+    return [*warnings, *_swings(sampler, sample, threshold)]
 
 
-def _misfit(sampler: Sampler, sample: Calibration | None, diameter: Lengths, steps: Lengths) -> str | None:
+def _left_out(sampler: Sampler, calibration: Calibration) -> Iterator[str]:
+    """Warn of a second population that is too small or too large to be found."""
+    for kind, factors in _OTHER_POPULATIONS.items():
+        if any(are_sure(second_population(sampler, calibration, factor)) for factor in factors):
+            yield (
+                f"Many objects look like nuclei, but are too {kind} for this diameter and were left out; if they are "
+                "nuclei, pass a --diameter midway between both sizes, or count each size in a run of its own."
+            )
+
+
+def _misfit(sampler: Sampler, sample: Calibration | None, diameter: Lengths) -> str | None:
     """Compare the count at a given diameter with that at the estimated one."""
     try:
         better = estimate_diameter(sampler, lambda _: None, hurry=True)
@@ -79,7 +86,7 @@ def _misfit(sampler: Sampler, sample: Calibration | None, diameter: Lengths, ste
     found = sum(counts)
     if sample and not _differ(found, expected, _MISFIT):
         return None
-    lengths = ",".join(f"{length:.3g}" for length in np.multiply(better, steps))
+    lengths = ",".join(f"{length:.3g}" for length in np.multiply(better, sampler.spacing))
     return (
         f"The diameter does not fit: the nuclei measure {show(np.round(better, 1).tolist())} voxels, and at that size "
         f"a sample holds {expected} of them and not {found}; leave out --diameter, or pass {lengths}."

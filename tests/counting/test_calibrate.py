@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from phantoms import balls, scattered
+from scipy import ndimage
 
 from bigcount import BigcountError
 from bigcount.blockwise.cluster import Cluster
@@ -39,6 +40,15 @@ def test_a_zero_background_is_no_margin(sample):
     assert not calibration.trial.blanks
 
 
+@pytest.mark.parametrize("options", [{}, {"diameter": 10}], ids=str)
+def test_the_islands_that_a_mask_leaves_are_no_nuclei(count, options):
+    shape, centres = (48, 128, 128), scattered((48, 64, 64))[:12]
+    islands = [centre for centre in scattered(shape, pitch=24) if max(centre[1:]) > 76]
+    mask = balls(shape, islands, diameter=15, background=0, noise=0, blur=0) > 0
+    mask[:, :64, :64] = True
+    assert count(mask * balls(shape, centres, background=300, brightness=900, noise=10), **options).count == 12
+
+
 @pytest.mark.parametrize("side", [2, 6, 16, 30])
 def test_one_bright_object_does_not_set_the_scale(sample, tissue, side):
     dirty = tissue.copy()
@@ -61,3 +71,18 @@ def test_the_sample_grows_until_it_meets_a_lone_nucleus(sample):
 def test_dark_nuclei_are_refused(count, tissue, options):
     with pytest.raises(BigcountError, match="darker than their surroundings"):
         count(5000 - tissue, **options)
+
+
+def clipped(image, smoothing):
+    return (ndimage.gaussian_filter(image.astype(float), smoothing) - 200).clip(0)
+
+
+@pytest.mark.parametrize("smoothing", [0, 2])
+def test_noise_whose_background_was_subtracted_holds_no_nuclei(count, smoothing):
+    with pytest.raises(BigcountError, match="too empty"):
+        count(clipped(balls((32, 96, 96), []), smoothing))
+
+
+def test_a_few_nuclei_among_clipped_noise_are_counted_alone(count):
+    centres = scattered((32, 96, 96), pitch=32)
+    assert count(clipped(balls((32, 96, 96), centres, brightness=100), 1.5)).count == len(centres)

@@ -27,6 +27,25 @@ def test_the_estimate_is_in_micrometres_ignores_chunks_and_repeats_the_run(count
     assert count(image, spacing=spacing, diameter=first.summary["diameter"]).nuclei.equals(first.nuclei)
 
 
+@pytest.mark.parametrize("spacing", [(1, 3, 1), (1, 1, 3)], ids=str)
+def test_nuclei_are_round_in_micrometres_where_y_and_x_are_sampled_unequally(count, spacing):
+    result = count(tissue(12 / np.array(spacing)), spacing=spacing)
+    assert result.summary["diameter"] == pytest.approx([12] * 3, rel=0.2)
+    assert result.count == 64
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_a_stack_may_be_thinner_than_a_nucleus_along_any_axis(count, axis):
+    centres = scattered((16, 96, 96)) * (0, 1, 1) + (3.5, 0, 0)
+    assert count(balls((8, 96, 96), centres).swapaxes(0, axis)).count == len(centres)
+
+
+def test_dark_planes_do_not_halve_the_nuclei(count):
+    image = tissue((10, 10, 10))
+    image[8::16] = balls(image[8::16].shape, [])
+    assert count(image).count == 64
+
+
 def test_one_nucleus_is_enough(count):
     assert count(balls((60, 150, 150), [(40, 120, 30)], diameter=14)).count == 1
 

@@ -49,3 +49,10 @@ def test_large_nuclei_are_read_in_slabs(monkeypatch):
     np.testing.assert_array_equal(read_resampled(get_backend("cpu"), read, scale, Box.of((5, 4, 4))), whole)
     assert max(sizes) <= 3000
     assert sum(sizes) == image.size
+
+
+@pytest.mark.parametrize("planes", [7, 10, 11, 15])
+def test_whole_cells_keep_the_nuclei_of_a_thin_volume_round(planes):
+    scale = Scale.fit((planes, 400, 300), (10, 10, 10), 9, cell=4)
+    assert not np.any(np.mod(scale.model_shape, 4))
+    assert scale.step == pytest.approx([scale.step[0]] * 3, rel=0.01)

@@ -80,3 +80,17 @@ def test_dark_holes_of_another_size_do_not_refuse_a_given_diameter(count):
 def test_the_report_tells_of_a_corrected_diameter(count, tmp_path):
     count(IMAGE, diameter=7, out=tmp_path)
     assert "set by the user and corrected from the data to" in (tmp_path / "report.html").read_text()
+
+
+def test_nuclei_of_a_quarter_of_the_width_are_named(count):
+    large = scattered((64, 96, 96), pitch=32, jitter=1)
+    small = [centre for centre in scattered(SHAPE, pitch=12) if np.linalg.norm(large - centre, axis=1).min() > 18]
+    image = balls(SHAPE, large, diameter=26) + balls(SHAPE, small, diameter=6, background=0, noise=0)
+    assert "too small for this diameter" in " ".join(count(image, diameter=26).summary["warnings"])
+
+
+def test_nuclei_of_four_times_the_width_are_named(count):
+    large = scattered((64, 64, 64), pitch=32, jitter=1)
+    small = [c for c in scattered((64, 64, 64), pitch=12) if np.linalg.norm(large - c, axis=1).min() > 19]
+    image = balls((64, 64, 64), large, diameter=27) + balls((64, 64, 64), small, diameter=7, background=0, noise=0)
+    assert "too large for this diameter" in " ".join(count(image, diameter=7).summary["warnings"])
