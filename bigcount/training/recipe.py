@@ -10,7 +10,7 @@ from bigcount.errors import BigcountError
 class Recipe:
     """The defaults made the shipped model."""
 
-    steps: int = 24_000
+    steps: int = 30_000
     seed: int = 0
     batch: int = 8  #: patches in a step
     side: int = 48  #: of a patch, in voxels
