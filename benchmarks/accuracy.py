@@ -28,8 +28,8 @@ from trained import ADAPTED_TO, DIAMETER, PAINTED_AFTER, Work
 import bigcount
 from bigcount.blockwise.cluster import local_client
 from bigcount.evaluation.scores import Evaluation, Pair, Score
-from bigcount.geometry import show
 from bigcount.synthetic.scene import simulate
+from bigcount.text import show
 
 Rows = Iterator[list[object]]
 _WRONG_DIAMETERS = (0.4, 0.55, 0.75, 1, 1.33, 1.8, 2.5)

@@ -8,8 +8,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from bigcount.auditing.estimator import Tally
-from bigcount.auditing.grid import choose_grid, find_layers
-from bigcount.auditing.sampling import Design, draw
+from bigcount.auditing.sampling import Design, choose_grid, draw, find_layers
 from bigcount.geometry import Box
 
 DIAMETER = 10.0

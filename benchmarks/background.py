@@ -11,14 +11,15 @@ import zarr
 from timing import run_parts
 from volumes import write_dense_volume
 
+from bigcount.blockwise.checkpoint import map_blocks
 from bigcount.blockwise.cluster import Cluster
-from bigcount.blockwise.resume import Saved, map_blocks
 from bigcount.blockwise.tiling import plan_tiling
-from bigcount.counting import methods
+from bigcount.counting import old_methods as methods
+from bigcount.counting.count import find_in_block
 from bigcount.counting.options import Options
-from bigcount.counting.steps import find_in_block
 from bigcount.geometry import Box
 from bigcount.io.sources import open_volume
+from bigcount.registration.saved import Saved
 
 _SHAPE, _DIAMETER = (512, 512, 512), 10
 _VOXELS = (_DIAMETER,) * 3

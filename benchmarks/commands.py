@@ -15,7 +15,7 @@ from doc_tables import figure, seconds, table
 from samples import DIAMETER, Samples
 
 import bigcount
-from bigcount.geometry import show
+from bigcount.text import show
 from bigcount.training.recipe import CycleRecipe, Recipe
 
 #: What the input is, the command's arguments, and the same as a call.

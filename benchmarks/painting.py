@@ -8,7 +8,7 @@ import torch
 from scipy.spatial import cKDTree
 
 import bigcount
-from bigcount.counting.intensity import Intensity
+from bigcount.networks.model import Intensity
 from bigcount.training.painter import Painter, grain, nuclei_like, sketch
 
 _SHAPE, _VOLUMES = (48, 96, 96), 5

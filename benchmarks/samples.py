@@ -13,8 +13,7 @@ from section_phantom import SIDE, write_phantom
 from volumes import Tissue
 
 import bigcount
-from bigcount.io.atomic import replacing
-from bigcount.io.results import SUMMARY, TABLES
+from bigcount.io.output import SUMMARY, TABLES, replacing
 from bigcount.io.tables import write_csv
 
 DIAMETER = 13

@@ -24,7 +24,7 @@ from suite.targets import judge
 from volumes import PIECE
 
 from bigcount.blockwise.resources import usable_cores
-from bigcount.io.atomic import replacing
+from bigcount.io.output import replacing
 
 _BUILD = Path(__file__).parents[1] / "build" / "speed"
 

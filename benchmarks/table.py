@@ -14,12 +14,12 @@ from timing import python
 from bigcount.backend import get_backend
 from bigcount.blockwise.tiling import Tiling
 from bigcount.counting.components import BlockCores, Cores, find_cores, vertex_grid
-from bigcount.counting.merge import merge_cores
-from bigcount.counting.scale import Scale
-from bigcount.counting.table import Table, to_rows
+from bigcount.counting.merge import merge_seams
 from bigcount.geometry import Box
-from bigcount.io.results import TABLES, claim
+from bigcount.io.output import TABLES, claim
 from bigcount.io.tables import WRITERS
+from bigcount.resample import Resampling
+from bigcount.results.table import Table, to_rows
 
 _SIDE, _ACROSS, _CORE = 256, 20, 4  # a block's side, its nuclei along each, and a core's side
 
@@ -55,7 +55,7 @@ def measure(millions: float, report: Path) -> None:
     tiling = Tiling(shape, (_SIDE,) * 3, (_SIDE,) * 3)
     blocks, true = simulate(tiling)
     start = time.perf_counter()
-    table = Table(to_rows(merge_cores(blocks, tiling), Scale(shape, shape)), shape, (2.0, 1.625, 1.625), (9, 9, 9))
+    table = Table(to_rows(merge_seams(blocks, tiling), Resampling(shape, shape)), shape, (2.0, 1.625, 1.625), (9, 9, 9))
     figures = {"blocks": tiling.block_count, "true_count": true, "merge_seconds": round(time.perf_counter() - start, 1)}
     for kind, name in TABLES.items():
         start = time.perf_counter()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from real import real_volumes
 
-from bigcount.networks.weights import load_model
+from bigcount.networks.model import load_model
 
 #: The volume whose look each set of synthetic test volumes has, by its number of nuclei.
 PAINTED_AFTER = {256: "celegans-embryo-t150", 64: "ovule-1135"}

@@ -8,7 +8,7 @@ import numpy as np
 import zarr
 
 from bigcount.geometry import Box, Lengths, Shape, as_shape
-from bigcount.io.atomic import replacing
+from bigcount.io.output import replacing
 from bigcount.synthetic.optics import Optics
 from bigcount.synthetic.placement import Packing
 from bigcount.synthetic.scene import simulate

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,6 +16,7 @@ from bigcount.errors import BigcountError
 Shape = tuple[int, int, int]
 Lengths = tuple[float, float, float]
 PerAxis = float | Sequence[float]
+Reader = Callable[["Box"], NDArray[Any]]  #: returns the (z, y, x) voxels in a box
 
 
 def as_shape(values: Iterable[float]) -> Shape:
@@ -47,18 +49,6 @@ def nearest_voxels(positions: NDArray[np.floating], start: ArrayLike, stop: Arra
     return np.asarray(np.clip(np.floor(positions + 0.5), start, np.subtract(stop, 1)), np.int64)
 
 
-def show(values: Iterable[float]) -> str:
-    """Write a shape or lengths for people, such as ``30 × 0.25 × 0.25``."""
-    return " × ".join(str(value) if isinstance(value, int) else f"{value:.4g}" for value in values)
-
-
-def show_bytes(count: float) -> str:
-    """Write a size for people, such as ``1.50 GiB``."""
-    from dask.utils import format_bytes
-
-    return str(format_bytes(round(count)))
-
-
 @dataclass(frozen=True, order=True)
 class Box:
     """The voxels from ``start`` up to, but without, ``stop``. Boxes sort by their first voxel."""
@@ -74,6 +64,12 @@ class Box:
     def spanning(cls, spans: Iterable[Iterable[int]]) -> Box:
         """Make a box from a start and a stop for each axis."""
         return cls(*map(as_shape, zip(*spans, strict=True)))
+
+    @classmethod
+    def around(cls, centre: Any, sides: Any, shape: Shape) -> Box:
+        """Make a box of ``sides`` as near to a ``centre`` as a volume of ``shape`` allows."""
+        start = np.clip(centre - np.floor_divide(sides, 2), 0, np.subtract(shape, sides))
+        return cls(as_shape(start), as_shape(start + sides))
 
     @property
     def shape(self) -> Shape:
@@ -132,3 +128,24 @@ def densities(count: int, voxels: int, spacing_um: Lengths | None) -> dict[str, 
         "density_per_mm3": count / volume_mm3 if volume_mm3 else None,
         "density_per_megavoxel": count / voxels * 1e6 if voxels else None,
     }
+
+
+def runs_along_x(*arrays: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Return the flat start and the length of each run along the last axis in which no array changes its value.
+
+    Labels have several times fewer runs than voxels.
+
+    >>> [each.tolist() for each in runs_along_x(np.array([[7, 7, 0], [0, 0, 0]]))]
+    [[0, 2, 3], [2, 1, 3]]
+    """
+    begins = np.ones(arrays[0].shape, bool)
+    np.not_equal(arrays[0][..., 1:], arrays[0][..., :-1], out=begins[..., 1:])
+    for other in arrays[1:]:
+        begins[..., 1:] |= other[..., 1:] != other[..., :-1]
+    starts = np.flatnonzero(begins)
+    return starts, np.diff(starts, append=begins.size)
+
+
+def reader_of(voxels: Any, held: Box) -> Reader:
+    """Return a reader of any box within ``held``, whose voxels are in memory."""
+    return lambda box: voxels[box.within(held)]

@@ -13,9 +13,9 @@ import napari
 import numpy as np
 
 from bigcount.io.counted import Counted
-from bigcount.io.exports import export
 from bigcount.io.reopen import reopen
 from bigcount.io.sources import open_volume
+from bigcount.results.export import export
 
 
 def lazy(volume):

@@ -13,9 +13,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and choose_device("auto") != "cuda":
-        pytest.skip("needs an NVIDIA GPU, CuPy, cuCIM and dask-cuda")
+def pytest_collection_modifyitems(config, items):
+    """Leave out the GPU twins where there is no GPU."""
+    if choose_device("auto") != "cuda":
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -17,10 +17,10 @@ from pathlib import Path
 import dask
 import distributed.versions
 
-from bigcount.blockwise import resume
-from bigcount.counting import steps
-from bigcount.io import results
-from bigcount.io.zarr_array import ZarrArray
+from bigcount.blockwise import checkpoint as resume
+from bigcount.counting import count
+from bigcount.io import output as results
+from bigcount.io.readers.zarr import ZarrArray
 
 
 def run(command, arguments, environment, log, faults):
@@ -86,11 +86,13 @@ def gate(folder):
         while ticket >= int((folder / "limit").read_text()):
             time.sleep(0.02)
 
-    _before(steps, "find_in_block", wait)
+    _before(count, "find_in_block", wait)
 
 
 def dies_on(index):
-    _before(resume, "_redo_if_changed", lambda _, piece, __: piece[0] == index and os.kill(os.getpid(), signal.SIGKILL))
+    _before(
+        resume, "_redo_if_changed", lambda _, __, piece, ___: piece[0] == index and os.kill(os.getpid(), signal.SIGKILL)
+    )
 
 
 def fails_reads(numbers):

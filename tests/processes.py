@@ -16,7 +16,7 @@ import forked
 import psutil
 from distributed import Client
 
-from bigcount.blockwise.journal import Journal
+from bigcount.blockwise.checkpoint import Journal
 
 PATIENCE = 120  # seconds, which only a failing test waits for
 LOOPBACK = ("--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard")
@@ -24,7 +24,15 @@ _PROGRESS = re.compile(r"[A-Z][a-z]+ {2,}\S|[A-Z][a-z ]+: +\d|Scheduler |Waiting
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
-        *("bigcount.counting.api", "bigcount_cli.main", "dask.array", "dask.dataframe", "pyarrow.csv", "pytest"),
+        *(
+            "bigcount.counting.api",
+            "bigcount.networks.torch_runtime",
+            "bigcount_cli.main",
+            "dask.array",
+            "dask.dataframe",
+            "pyarrow.csv",
+            "pytest",
+        ),
         *("distributed.cli.dask_scheduler", "distributed.cli.dask_worker", "s3fs"),
     ]
 )

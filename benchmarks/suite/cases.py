@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from volumes import Tissue
 
-from bigcount.geometry import Shape, as_shape, show
+from bigcount.geometry import Shape, as_shape
+from bigcount.text import show
 
 
 @dataclass(frozen=True)

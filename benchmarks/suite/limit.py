@@ -13,7 +13,7 @@ from torch.nn.functional import conv3d
 from torch.utils.flop_counter import FlopCounterMode
 from volumes import Tissue
 
-from bigcount.networks.weights import load_model
+from bigcount.networks.model import load_model
 
 _TRIALS, _TRIAL_SECONDS = 5, 0.25
 _SIDE = 768  # of the matrices
@@ -23,7 +23,7 @@ _CHUNKS = 64
 def measure_limit(volume: Path, cores: int) -> dict:
     """``volume`` is a zarr of the suite."""
     torch.set_num_threads(1)  # each core has a call of its own, and so none waits for another
-    settings = load_model().settings
+    settings = load_model().config
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         settings.build().eval()(image := torch.zeros(1, 32, 32, 32))  # padded, so no halo is counted
 

@@ -17,13 +17,13 @@ from types import FrameType
 #: All that the suite knows of bigcount's modules. A thread is in the stage of its innermost frame that is listed.
 MODULES = {
     "bigcount.io.volume": "read",
-    "bigcount.counting.scale": "resample",
+    "bigcount.resample": "resample",
     "bigcount.counting.lighting": "resample",
     "bigcount.counting.predict": "generator",
     "bigcount.counting.components": "components",
     "bigcount.counting.merge": "merge",
-    "bigcount.counting.table": "merge",
-    "bigcount.blockwise.journal": "write",
+    "bigcount.results.table": "merge",
+    "bigcount.blockwise.checkpoint": "write",
     "bigcount.io.tables": "write",
     "bigcount.counting.pipeline": "other",
     "bigcount.blockwise.task": "other",
@@ -33,12 +33,11 @@ MODULES = {
 WHOLE = {
     "importlib._bootstrap": "start-up",
     "bigcount.blockwise.cluster": "start-up",
-    "bigcount.counting.spots": "survey",
-    "bigcount.counting.detections": "survey",
+    "bigcount.counting.calibration.survey": "survey",
+    "bigcount.counting.calibration.detections": "survey",
     "bigcount.counting.sensitivity": "report",
-    "bigcount.report.looks": "report",
-    "bigcount.report.pictures": "report",
-    "bigcount.report.single": "report",
+    "bigcount.report.thumbnails": "report",
+    "bigcount.report.volume": "report",
 }
 STAGES = ("start-up", "survey", "read", "resample", "generator", "components", "merge", "write", "report", "other")
 _GLANCE_SECONDS = 0.02

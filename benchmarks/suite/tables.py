@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from doc_tables import figure, seconds, table
 from volumes import Tissue
 
-from bigcount.geometry import show
+from bigcount.text import show
 from suite.limit import limit_seconds
 from suite.machine import in_words
 from suite.stages import STAGES

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bigcount.auditing.estimator import FEWEST_BOXES, Tally
-from bigcount.auditing.sample import FORMAT_VERSION, Sample
+from bigcount.auditing.sampling import FORMAT_VERSION, Sample
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box
 

@@ -1,5 +1,7 @@
 """Make the page in which boxes are marked."""
 
+from __future__ import annotations
+
 import logging
 import math
 from collections.abc import Iterable, Sequence
@@ -10,19 +12,21 @@ from numpy.typing import NDArray
 
 from bigcount.auditing.estimator import FEWEST_BOXES
 from bigcount.auditing.marks import FORMAT
-from bigcount.auditing.pictures import Picture, read_picture
-from bigcount.auditing.sample import FORMAT_VERSION, Detection, Sample
+from bigcount.auditing.sampling import FORMAT_VERSION, Detection, Sample
 from bigcount.geometry import Box, Lengths, Shape, as_shape
 from bigcount.io.volume import Volume
 from bigcount.report.page import image_url, render_page
-
-logger = logging.getLogger("bigcount")
 
 # Pixels across a nucleus. Large boxes get fewer, so that the page stays small.
 _RESOLUTIONS = np.geomspace([6, 20, 20], [2, 5, 5], 8)
 _PICTURE_PIXELS = 500_000
 _LOSSLESS_PIXELS = 40_000  # JPEG would blur the tiniest nuclei, whose pictures are small anyway
 _MOST_GAIN = 3  # of a dim box over a typical one. More would make noise look like nuclei.
+
+Picture = NDArray[np.float32]
+_PIECE_VOXELS = 2**24
+
+logger = logging.getLogger("bigcount")
 
 
 def with_context(boxes: list[Box], diameter: Lengths, whole: Box) -> list[Box]:
@@ -94,3 +98,25 @@ def _encode(picture: Picture) -> dict[str, Any]:
     grey = np.rint(255 * np.sqrt(((picture - least) / (most - least or 1)).clip(0, 1))).astype(np.uint8)
     url = image_url(grey.reshape(math.prod(grey.shape[:2]), -1), lossy=grey.size > _LOSSLESS_PIXELS)
     return {"image": url, "shape": grey.shape, "least": least, "most": most, "black": black, "white": white}
+
+
+def read_picture(volume: Volume, box: Box, steps: Shape) -> Picture:
+    """Return the means over cells of ``steps`` from the box's start. The last cells may be smaller."""
+    planes = steps[0] * max(_PIECE_VOXELS // (steps[0] * math.prod(box.shape[1:])), 1)
+    pieces = []
+    for top in range(box.start[0], box.stop[0], planes):
+        piece = np.asarray(volume.voxels[slice(top, min(top + planes, box.stop[0])), *box.slices[1:]], np.float32)
+        if not (known := np.isfinite(piece)).all():
+            piece = np.where(known, piece, piece[known].min() if known.any() else 0)
+        for axis, step in enumerate(steps):
+            if step > 1:
+                starts = np.arange(0, size := piece.shape[axis], step)
+                sums = np.add.reduceat(piece.swapaxes(axis, 2), starts, axis=2)
+                piece = (sums / np.diff(starts, append=size)).astype(np.float32).swapaxes(axis, 2)
+        pieces.append(piece)
+    return np.concatenate(pieces)
+
+
+def brightness(volume: Volume, box: Box, diameter: Lengths) -> float:
+    """The brightest spot of half a nucleus's width. It only ranks boxes, so a poor guess cannot bias the total."""
+    return float(read_picture(volume, box, as_shape(max(across / 2, 1) for across in diameter)).max())

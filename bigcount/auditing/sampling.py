@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import itertools
+import json
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bigcount.auditing.grid import NUCLEI, Grid, Keys, Layer
+from bigcount.errors import BigcountError
+from bigcount.geometry import Box, Lengths, Shape, as_lengths, as_shape, nearest_voxels
+from bigcount.results.result import Result
 
 STRATA = ("with detections", "beside detections", "far, bright", "far, dark")
 OCCUPIED, BESIDE, BRIGHT, DARK = range(4)
@@ -22,6 +30,24 @@ _MOST_SHARES = np.array([1, 2, 0.3, 0.05])  # boxes drawn from each stratum for 
 _MOST_SCREENED = 32
 _BRIGHT_PER_GROUP = 5  # with only one, a second box of missed nuclei in its group would count as dark
 _NEARLY_ALL = 0.8
+
+Positions = NDArray[np.float64]  #: (n, 3): z, y, x
+Keys = NDArray[np.int64]
+
+NUCLEI = 300  # in a sample of the default size
+
+_SMALLEST = np.array([1.25, 1.75, 1.75])  # diameters; flat, since planes cost key strokes
+_SCALES = 1.1 ** np.arange(24)
+_LARGEST_VOXELS = np.array([96, 384, 384])
+_LARGEST = np.array([8, 16, 16])  # diameters that the eye can still search
+_COMPANIONS = 2.0  # other detections in a typical detection's box. In larger boxes, clumped errors cost precision.
+_COMPANIONS_IN_CENSUS = 8.0  # where all is seen, larger boxes cost nothing and save work
+_PROBES = 200_000
+
+FORMAT_VERSION = 1
+
+_WHAT_WAS_COUNTED = ("shape", "box", "well", "scene", "timepoint", "channel", "level")
+_HELD_BYTES, _ROW_BYTES, _PART_ROWS = 2**26, 24, 2**17
 
 
 @dataclass(frozen=True)
@@ -128,3 +154,176 @@ def _unlisted(listed: Keys, ranks: Keys) -> Keys:
     [2, 4, 5]
     """
     return ranks + np.searchsorted(np.sort(listed) - np.arange(len(listed)), ranks, side="right")
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Boxes that fill ``whole`` and differ by at most a voxel a side. A box's key is its place in C order."""
+
+    whole: Box
+    across: Shape
+
+    def __len__(self) -> int:
+        return math.prod(self.across)
+
+    def keys(self, zyx: Positions) -> Keys:
+        voxels = nearest_voxels(zyx, self.whole.start, self.whole.stop)
+        places = (voxels - self.whole.start) * self.across // self.whole.shape
+        return np.asarray((places[:, 0] * self.across[1] + places[:, 1]) * self.across[2] + places[:, 2])
+
+    def boxes(self, keys: Keys) -> list[Box]:
+        places = np.column_stack(np.unravel_index(keys, self.across))
+        starts, stops = (-(-at * self.whole.shape // self.across) + self.whole.start for at in (places, places + 1))
+        return [Box(as_shape(a), as_shape(b)) for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """The boxes at one depth. Keys are sorted, and count from the layer's first box."""
+
+    occupied: Keys
+    beside: Keys  #: without a detection, but sharing a face, edge or corner with a box that has one
+
+
+def choose_grid(whole: Box, diameter: Lengths, parts: Iterable[Positions], count: int) -> Grid:
+    """Size the boxes by the crowding around detections, which empty margins do not change."""
+    share, rng = min(_PROBES / max(count, 1), 1), np.random.default_rng(0)
+    probes = np.concatenate([np.empty((0, 3)), *(part[rng.random(len(part)) < share] for part in parts)])
+    smallest = np.maximum(_SMALLEST * diameter, 2)
+    largest = np.maximum(np.minimum(_LARGEST * diameter, _LARGEST_VOXELS), smallest)
+    companions = _COMPANIONS if count > NUCLEI else _COMPANIONS_IN_CENSUS
+    for scale in _SCALES:
+        across = np.rint(whole.shape / np.minimum(smallest * scale, largest))
+        grid = Grid(whole, as_shape(np.maximum(across, 1)))
+        held = np.unique(grid.keys(probes), return_counts=True)[1]
+        if held @ (held - 1) > companions * share * len(probes):
+            break
+    return grid
+
+
+def find_layers(grid: Grid, parts: Iterable[Positions]) -> Iterator[Layer]:
+    """Yield every layer, holding three at a time. The detections must come in order of z."""
+    occupied = _occupied(grid, parts)
+    above, here = np.empty(0, np.int64), next(occupied)
+    for below in occupied:
+        near = _distinct(above, here, below)
+        for stride, size in (grid.across[2], grid.across[1]), (1, grid.across[2]):
+            place = near // stride % size
+            near = _distinct(near[place > 0] - stride, near, near[place < size - 1] + stride)
+        yield Layer(here, np.setdiff1d(near, here, assume_unique=True))
+        above, here = here, below
+
+
+def _occupied(grid: Grid, parts: Iterable[Positions]) -> Iterator[Keys]:
+    """Yield the occupied boxes of each layer, and of an empty one after the last."""
+    area, depth, waiting = len(grid) // grid.across[0], 0, np.empty(0, np.int64)
+
+    def release(until: int) -> Iterator[Keys]:
+        nonlocal depth, waiting
+        while depth < until:
+            layer, waiting = np.split(waiting, [np.searchsorted(waiting, (depth + 1) * area)])
+            yield layer - depth * area
+            depth += 1
+
+    for part in parts:
+        if len(part):
+            waiting = _distinct(waiting, grid.keys(part))
+            yield from release(waiting[-1] // area)
+    yield from release(grid.across[0] + 1)
+
+
+def _distinct(*runs: Keys) -> Keys:
+    """As ``np.unique``, but many times faster on runs that are already sorted."""
+    keys = np.sort(np.concatenate(runs), kind="stable")
+    return keys[np.diff(keys, prepend=-1) > 0]
+
+
+class Detection(NamedTuple):
+    id: int
+    z: float
+    y: float
+    x: float
+
+
+@dataclass(frozen=True)
+class Sample:
+    run: str  #: the count's fingerprint
+    seed: int
+    diameter: Lengths  #: in voxels
+    across: Shape  #: boxes along each axis of the volume
+    design: Design
+    boxes: list[Box]  #: in the order drawn
+    ids: list[list[int]]  #: of the detections in each box
+
+    @property
+    def name(self) -> str:
+        """The same for a sample and all its extensions."""
+        drawn = (self.run, self.seed, self.across, self.design.sizes)
+        return hashlib.sha256(repr(drawn).encode()).hexdigest()[:16]
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> Sample:
+        return cls(
+            saved["run"],
+            saved["seed"],
+            as_lengths(saved["diameter"]),
+            as_shape(saved["across"]),
+            Design(**saved["design"] | {"sizes": tuple(saved["design"]["sizes"])}),
+            [Box(as_shape(box["start"]), as_shape(box["stop"])) for box in saved["boxes"]],
+            saved["ids"],
+        )
+
+
+def read_positions(result: Result) -> Iterator[Positions]:
+    deepest = -np.inf
+    for part in result.parts(*"zyx"):
+        zyx = np.column_stack([part[axis] for axis in "zyx"]).astype("<f8", copy=False)
+        if not np.isfinite(zyx).all() or (np.diff(zyx[:, 0], prepend=deepest) < 0).any():
+            raise BigcountError(
+                f"{result.folder.path / result.summary['table']} was sorted or edited; move it away, and run the same "
+                "count again."
+            )
+        deepest = zyx[:, 0].max(initial=deepest)
+        yield zyx
+
+
+@dataclass(frozen=True)
+class _Spool:
+    file: IO[bytes]
+
+    def __iter__(self) -> Iterator[Positions]:
+        self.file.seek(0)
+        while rows := self.file.read(_ROW_BYTES * _PART_ROWS):
+            yield np.frombuffer(rows, "<f8").reshape(-1, 3)
+
+
+@contextlib.contextmanager
+def spooled(parts: Iterable[Positions], folder: Path) -> Iterator[Iterable[Positions]]:
+    """Keep the parts for one pass after another, so that the table is parsed once. Many go to a file in ``folder``."""
+    with tempfile.SpooledTemporaryFile(_HELD_BYTES, dir=str(folder)) as file:
+        for zyx in parts:
+            file.write(zyx.tobytes())
+        yield _Spool(file)
+
+
+def fingerprint(result: Result, parts: Iterable[Positions]) -> str:
+    """Name the count by its positions, so that marks outlive a repeat that only adds columns or moves the image."""
+    digest = hashlib.sha256(json.dumps([result.summary.get(key) for key in _WHAT_WAS_COUNTED]).encode())
+    for zyx in parts:
+        digest.update(zyx.tobytes())
+    return digest.hexdigest()[:16]
+
+
+def find_detections(parts: Iterable[Positions], whole: Box, boxes: Sequence[Box]) -> list[list[Detection]]:
+    """Return the detections that lie in each box."""
+    found: list[list[Detection]] = [[] for _ in boxes]
+    depths, first_id = np.array([box.spans[0] for box in boxes]), 1
+    for zyx in parts:
+        voxels = nearest_voxels(zyx, whole.start, whole.stop)
+        firsts, lasts = np.searchsorted(voxels[:, 0], depths.T)
+        for at in np.flatnonzero(lasts > firsts).tolist():
+            slab = voxels[firsts[at] : lasts[at]]
+            rows = firsts[at] + np.flatnonzero(((slab >= boxes[at].start) & (slab < boxes[at].stop)).all(axis=1))
+            found[at] += [Detection(first_id + row, *zyx[row].tolist()) for row in rows.tolist()]
+        first_id += len(zyx)
+    return found

@@ -1,7 +1,10 @@
 """Start a local dask cluster, which listens on loopback only, or join one that is running."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
+import importlib
 import json
 import logging
 import numbers
@@ -24,7 +27,7 @@ from distributed.comm.addressing import normalize_address
 from distributed.utils import silence_logging_cmgr
 from distributed.versions import VersionMismatchWarning
 
-from bigcount.backend import Device, choose_device
+from bigcount.backend import Device, choose_device, gpu_count
 from bigcount.blockwise.resources import usable_cores, usable_memory
 from bigcount.blockwise.run import WAIT_SECONDS, Runner
 from bigcount.errors import BigcountError
@@ -33,6 +36,8 @@ _BYTES_PER_THREAD = 2**30
 _MAX_WORKERS = 1024
 _MOST_GPU_THREADS = 4
 _LOOPBACK = "127.0.0.1"
+
+
 logger = logging.getLogger("bigcount")
 
 
@@ -59,7 +64,11 @@ class Cluster:
             raise BigcountError(f"--wait must be a number of seconds, not {self.wait}.")
 
     @contextlib.contextmanager
-    def start(self) -> Iterator[Runner]:
+    def start(self, *, preload: str | None = None) -> Iterator[Runner]:
+        """Yield a runner on the cluster, and on leaving stop whatever was started for it.
+
+        ``preload`` names a module that the tasks will import, and that imports torch.
+        """
         with contextlib.ExitStack() as stack:
             if self.client is not None:
                 client = self.client
@@ -68,21 +77,29 @@ class Cluster:
                 client = stack.enter_context(_join(os.fspath(self.scheduler), self.wait))
             else:
                 client = stack.enter_context(local_client(choose_device(self.device), self.workers))
-            yield stack.enter_context(contextlib.closing(Runner(client, self.wait)))
+            runner = Runner(client, self.wait, self.device)
+            if preload and runner.client.scheduler.address.startswith("inproc://"):
+                importlib.import_module(preload)
+            # Tasks set torch's threads to 1, and they may run in the caller's process.
+            if torch := sys.modules.get("torch"):
+                stack.callback(torch.set_num_threads, torch.get_num_threads())
+            yield stack.enter_context(contextlib.closing(runner))
 
 
 @contextlib.contextmanager
 def local_client(device: Device, workers: int | None) -> Iterator[Client]:
     """Start ``workers`` threads, by default one a core, or as many GPU processes, by default one a GPU."""
-    # dask looks up the host's address to name its in-process connections, and warns where there is no network.
-    warnings.filterwarnings("ignore", "Couldn't detect a suitable IP address", RuntimeWarning)
     stack = contextlib.ExitStack()
     try:
-        if torch := sys.modules.get("torch"):  # tasks set its threads to 1, and they run in the caller's process
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(_forget_closed_clusters)
         # dask's profiler interrupts the threads a hundred times a second, for a dashboard that is not shown.
-        with _uninterrupted(), dask.config.set({"distributed.worker.profile.enabled": False}):
+        with (
+            _uninterrupted(),
+            dask.config.set({"distributed.worker.profile.enabled": False}),
+            warnings.catch_warnings(),
+        ):
+            # dask looks up the host's address to name its in-process connections, and warns where there is no network.
+            warnings.filterwarnings("ignore", "Couldn't detect a suitable IP address", RuntimeWarning)
             cluster = stack.enter_context(_cuda_cluster(workers) if device == "cuda" else _thread_cluster(workers))
             client = stack.enter_context(Client(cluster, set_as_default=False))
         yield client
@@ -138,10 +155,9 @@ def _thread_cluster(workers: int | None) -> LocalCluster:
 
 
 def _cuda_cluster(workers: int | None) -> LocalCluster:
-    import torch
     from dask_cuda import LocalCUDACluster
 
-    gpus = torch.cuda.device_count()
+    gpus = gpu_count()
     if workers and workers > gpus:
         raise BigcountError(f"Each CUDA worker needs a GPU of its own; pass --workers {gpus} or fewer.")
     cluster: LocalCluster = LocalCUDACluster(

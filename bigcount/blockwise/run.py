@@ -23,14 +23,15 @@ from dask.task_spec import Task
 from distributed import Client, Future, KilledWorker
 from numpy.typing import NDArray
 
+from bigcount.backend import Device
 from bigcount.blockwise import task
+from bigcount.blockwise.resources import Resources
 from bigcount.errors import BigcountError, FatalError
-from bigcount.geometry import Box
+from bigcount.geometry import Box, Reader
 from bigcount.io.volume import StoredVoxels, Volume
 
-Reader = Callable[[Box], NDArray[Any]]
 Piece = TypeVar("Piece")
-Result = TypeVar("Result")
+Value = TypeVar("Value")
 
 WAIT_SECONDS = 30.0
 _POLL_SECONDS = 2.0
@@ -52,9 +53,9 @@ class Worker:
 class Runner:
     """A dask client, and what has been sent to its workers."""
 
-    def __init__(self, client: Client, wait: float = WAIT_SECONDS) -> None:
+    def __init__(self, client: Client, wait: float = WAIT_SECONDS, device: str = "auto") -> None:
         self.client: Any = client
-        self._wait = wait
+        self._wait, self._asked_device = wait, device
         self._workers: list[Worker] = []
         self._seen_at = -math.inf
         self._is_closed = False
@@ -70,14 +71,24 @@ class Runner:
             self._seen_at = time.monotonic()
         return self._workers
 
+    @functools.cached_property
+    def resources(self) -> Resources:
+        """What every worker has. One table must come from one kind of device, so ``auto`` is settled here."""
+        return Resources.least_of(list(self.on_each(functools.partial(_resources, self._asked_device)).values()))
+
+    @property
+    def device(self) -> Device:
+        """Where tasks compute."""
+        return self.resources.device
+
     @property
     def slots(self) -> int:
         """How many tasks can run at once."""
         return sum(worker.threads for worker in self.workers)
 
     def map(
-        self, volume: Volume, work: Callable[[Piece, Reader], Result], pieces: Iterable[tuple[Piece, list[Box]]]
-    ) -> Iterator[tuple[Piece, Result]]:
+        self, volume: Volume, work: Callable[[Piece, Reader], Value], pieces: Iterable[tuple[Piece, list[Box]]]
+    ) -> Iterator[tuple[Piece, Value]]:
         """Yield each piece with ``work(piece, read)``, in the order in which they finish.
 
         A piece comes with the boxes that its task reads. Only a few tasks exist at a time, so memory does not
@@ -88,11 +99,11 @@ class Runner:
         done = self._run(functools.partial(_read_for, work, stored), pieces, ship)
         return ((piece, result) for (piece, _), result in done)
 
-    def each(self, function: Callable[[Piece], Result], pieces: Iterable[Piece]) -> Iterator[tuple[Piece, Result]]:
+    def each(self, function: Callable[[Piece], Value], pieces: Iterable[Piece]) -> Iterator[tuple[Piece, Value]]:
         """As ``map``, for tasks that read no volume."""
         return self._run(function, pieces, None)
 
-    def on_each(self, function: Callable[[Worker], Result]) -> dict[Worker, Result]:
+    def on_each(self, function: Callable[[Worker], Value]) -> dict[Worker, Value]:
         return dict(self._run(function, self.workers, None))
 
     def close(self) -> None:
@@ -102,8 +113,8 @@ class Runner:
         _release(list(self._sent))  # which the traceback of an error would otherwise keep on the cluster
 
     def _run(
-        self, function: Callable[..., Result], pieces: Iterable[Piece], ship: Callable[[Piece], list[Any]] | None
-    ) -> Iterator[tuple[Piece, Result]]:
+        self, function: Callable[..., Value], pieces: Iterable[Piece], ship: Callable[[Piece], list[Any]] | None
+    ) -> Iterator[tuple[Piece, Value]]:
         buffers: list[pickle.PickleBuffer] = []
         pickled = [cloudpickle.dumps(function, 5, buffers.append), *map(bytes, buffers)]
         shared = [data if len(data) < _INLINE_BYTES else self._upload(data) for data in pickled]
@@ -113,8 +124,8 @@ class Runner:
         seats = [worker for worker in self.workers for _ in range(worker.threads)]
         firsts = (seats[next(self._turns) % len(seats)] for _ in range(2 * len(seats)))
         pending = iter(pieces)
-        running: dict[concurrent.futures.Future[Result], tuple[Piece, int, list[Future[Any]]]] = {}
-        finished: queue.SimpleQueue[concurrent.futures.Future[Result]] = queue.SimpleQueue()
+        running: dict[concurrent.futures.Future[Value], tuple[Piece, int, list[Future[Any]]]] = {}
+        finished: queue.SimpleQueue[concurrent.futures.Future[Value]] = queue.SimpleQueue()
 
         def submit(piece: Piece, attempt: int) -> None:
             parts = ship(piece) if ship else []
@@ -219,10 +230,10 @@ class Runner:
         if self._is_closed or self.client.status != "running":
             raise FatalError(_NO_SCHEDULER)
 
-    def _begin(self, work: Awaitable[Result]) -> concurrent.futures.Future[Result]:
+    def _begin(self, work: Awaitable[Value]) -> concurrent.futures.Future[Value]:
         return asyncio.run_coroutine_threadsafe(_fetch(work), self.client.loop.asyncio_loop)
 
-    def _finish(self, work: Awaitable[Result], check: Callable[[], object]) -> Result:
+    def _finish(self, work: Awaitable[Value], check: Callable[[], object]) -> Value:
         """Wait for a call to the scheduler, as long as ``check`` raises nothing."""
         answer = self._begin(work)
         try:
@@ -231,6 +242,10 @@ class Runner:
             return answer.result()
         finally:
             answer.cancel()
+
+
+def _resources(device: str, worker: Worker) -> Resources:
+    return Resources.of_this_process(device, worker.memory_limit, worker.threads)
 
 
 def _new_name() -> str:
@@ -242,7 +257,7 @@ def _release(futures: list[Future[Any]]) -> None:
         future.release()
 
 
-async def _fetch(work: Awaitable[Result]) -> Result:
+async def _fetch(work: Awaitable[Value]) -> Value:
     return await work
 
 
@@ -253,11 +268,11 @@ def _lost(cause: BaseException) -> BigcountError:
 
 
 def _read_for(
-    work: Callable[[Piece, Reader], Result],
+    work: Callable[[Piece, Reader], Value],
     stored: StoredVoxels | None,
     piece: tuple[Piece, Sequence[Box]],
     *parts: NDArray[Any],
-) -> Result:
+) -> Value:
     def read(box: Box) -> NDArray[Any]:
         if stored:
             voxels = stored[box.slices]

@@ -1,5 +1,8 @@
 """What a worker runs. Tasks name this module by a string and carry bytes, so a scheduler needs no bigcount."""
 
+from __future__ import annotations
+
+import ctypes
 import functools
 import hashlib
 import os
@@ -10,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import bigcount
-from bigcount.blockwise.heap import reuse_freed_memory
 from bigcount.errors import BigcountError, FatalError
+
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # glibc's numbers
 
 
 def release() -> str:
@@ -48,3 +52,11 @@ def run(expected: str, function: list[bytes], argument: bytes, *parts: Any) -> A
 @functools.lru_cache(maxsize=2)
 def _load(pickled: bytes, *buffers: bytes) -> Any:
     return pickle.loads(pickled, buffers=buffers)
+
+
+@functools.cache
+def reuse_freed_memory() -> None:
+    """Without this, glibc returns each large array to the system, and the next must be faulted in page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, mebibytes in ((_MMAP_THRESHOLD, 32), (_TRIM_THRESHOLD, 128), (_TOP_PAD, 64)):
+            ctypes.CDLL(None).mallopt(option, mebibytes * 2**20)

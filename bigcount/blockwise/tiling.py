@@ -70,14 +70,16 @@ def plan_tiling(
     shape: Shape,
     tile: Shape,
     step: Lengths,
-    asked: Shape | None,
+    asked: Shape | int,
     slots: int,
     fits: Callable[[Tiling], bool] = lambda _: True,
-    most: int = USUAL_BLOCK_VOXELS,
 ) -> Tiling:
-    """Group tiles into blocks of about ``asked`` input voxels, or up to ``most`` that fit and keep ``slots`` busy."""
+    """Group tiles into blocks of about the ``asked`` shape in input voxels.
+
+    Where that is a number, they have up to so many voxels of their own grid, fit in memory and keep ``slots`` busy.
+    """
     tiles = np.ceil(np.divide(shape, tile))
-    if asked:
+    if isinstance(asked, tuple):
         group = np.clip(np.rint(np.array(asked, float) / step / tile), 1, tiles)
         while (group * tile).prod() > MAX_BLOCK_VOXELS:
             group[group.argmax()] = np.ceil(group.max() / 2)
@@ -85,7 +87,7 @@ def plan_tiling(
         group = np.ones(3)
         for axis in (2, 1, 0) * 3:
             larger = np.minimum(np.where(np.arange(3) == axis, 2 * group, group), tiles)
-            usual = (larger * tile).prod() * max(math.prod(step) / 4, 1) <= most
+            usual = (larger * tile).prod() * max(math.prod(step) / 4, 1) <= asked
             count = np.ceil(tiles / larger).prod()
             # Few blocks keep all slots busy only if they are alike, and share out evenly.
             is_even = not (tiles % larger).any() and not count % slots

@@ -1,29 +1,32 @@
-"""The library's three ways in: count one volume, count many, or only plan."""
+"""The library's three ways in: count one volume, count many, or only plan. Each opens the input and the cluster."""
 
 import contextlib
+import inspect
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import Any, TypeVar
 
 from distributed import Client
 
 from bigcount.blockwise.cluster import Cluster
-from bigcount.blockwise.run import WAIT_SECONDS
-from bigcount.counting.batch import Batch, count_batch
-from bigcount.counting.entries import Entry, list_entries
-from bigcount.counting.forecast import forecast_entries
+from bigcount.blockwise.run import WAIT_SECONDS, Runner
+from bigcount.counting.batch import Batch, count_batch, list_volumes
+from bigcount.counting.count import count_volume
+from bigcount.counting.forecast import forecast_volumes
 from bigcount.counting.options import Options
-from bigcount.counting.pipeline import Result, count_volume
-from bigcount.counting.workforce import Workforce
 from bigcount.errors import BigcountError
 from bigcount.geometry import PerAxis
-from bigcount.io.results import COUNTS, check_output
-from bigcount.io.sources import Selection
+from bigcount.io.output import COUNTS, OutputFolder, local_path
+from bigcount.io.selection import Selection
+from bigcount.io.sources import Failure, require_opened
+from bigcount.io.volume import Volume
+from bigcount.progress import Progress
+from bigcount.results.result import Result
 
 Folder = str | os.PathLike[str]
+Function = TypeVar("Function", bound=Callable[..., Any])
 logger = logging.getLogger("bigcount")
 
 
@@ -52,14 +55,15 @@ def count(
     scheduler: Folder | None = None,
     client: Client | None = None,
     wait: float = WAIT_SECONDS,
-    progress: bool = False,
+    progress: Progress = False,
 ) -> Result:
     """Count the nuclei in a 3D fluorescence volume.
 
     Parameters
     ----------
     source
-        The path or URL of an image, or a (z, y, x) NumPy, zarr or dask array.
+        The path or URL of an image, a ``Volume``, or a (z, y, x) array: NumPy, zarr, dask, xarray, or any other with
+        a shape, a dtype and slicing.
     diameter
         The width of a typical nucleus, one number or (z, y, x): in µm where the spacing is known, and in
         voxels where it is not. By default it is estimated, and one that is a little off is corrected.
@@ -104,7 +108,13 @@ def count(
     wait
         Seconds to wait for a scheduler, and for a worker whenever there is none.
     progress
-        Whether to show progress bars on standard error.
+        True for progress bars on standard error, or a function ``progress(step, done, total)``. It gets the step's
+        name, and None for a total that is not known.
+
+    Returns
+    -------
+    Result
+        The count, the table of nuclei, and any ``warnings`` that it may be wrong.
 
     Raises
     ------
@@ -119,72 +129,89 @@ def count(
     >>> count(100 + 900 * ball, diameter=10, device="cpu")
     Result(count=1)
     """
-    keywords = {name: value for name, value in locals().items() if name not in ("source", "out")}
-    job = Job.prepare([source], out, keywords)
-    if len(job.entries) > 1:
+    keywords = {name: value for name, value in locals().items() if name != "source"}
+    volumes, options, cluster, folder = _open([source], **keywords)
+    if len(volumes) > 1:
         raise BigcountError(
-            f"{job.entries[0].source} is one of {len(job.entries)} volumes; choose one by its path, scenes= or "
-            "timepoints=, or call bigcount.count_all."
+            f"{volumes[0].listed_as} is one of {len(volumes)} volumes; choose one by its path, --scene or --time, "
+            "or call bigcount.count_all."
         )
-    return job.count_one()
+    return _count_one(volumes[0], options, cluster, folder)
 
 
-def count_all(*sources: Any, out: Folder | None = None, **options: Any) -> Batch:
+def _with_options_of_count(function: Function) -> Function:
+    """Show the keywords of ``count`` in a function's signature, in place of its ``**options``."""
+    own, shared = inspect.signature(function), list(inspect.signature(count).parameters.values())[1:]
+    function.__signature__ = own.replace(parameters=[own.parameters["sources"], *shared])  # type: ignore[attr-defined]
+    return function
+
+
+@_with_options_of_count
+def count_all(*sources: Any, **options: Any) -> Batch:
     """Count every volume in some files, folders or arrays, on one cluster. The options are those of ``count``.
 
-    A volume that cannot be counted gets a row with the reason, and the rest go on.
+    Returns
+    -------
+    Batch
+        A row for each volume. One that cannot be counted gets the reason, and the rest go on.
     """
-    return Job.prepare(sources, out, options).count_each()
+    return _count_many(*_open(sources, **options))
 
 
-def forecast(*sources: Any, out: Folder | None = None, **options: Any) -> dict[str, Any]:
-    """Plan what ``count`` or ``count_all`` would do with these arguments, and write nothing."""
-    return Job.prepare(sources, out, options).forecast()
+@_with_options_of_count
+def forecast(*sources: Any, **options: Any) -> dict[str, Any]:
+    """Plan what ``count`` or ``count_all`` would do with these arguments, and write nothing.
+
+    Returns
+    -------
+    dict
+        The blocks, and the bytes and seconds that the count takes if the volumes are full of dense tissue.
+    """
+    volumes, checked, cluster, folder = _open(sources, **options)
+    if not any(isinstance(volume, Volume) for volume in volumes):
+        require_opened(volumes[0])
+    with _started(cluster, checked) as runner:
+        return forecast_volumes(runner, volumes, checked, folder)
 
 
-@dataclass(frozen=True)
-class Job:
-    """Volumes and options that have passed every check that needs no worker."""
+def count_one_or_all(*sources: Any, **options: Any) -> Result | Batch:
+    """Do as ``count`` if the sources hold one volume, and otherwise as ``count_all``."""
+    volumes, *others = _open(sources, **options)
+    return _count_one(volumes[0], *others) if len(volumes) == 1 else _count_many(volumes, *others)  # type: ignore[arg-type]
 
-    entries: list[Entry]
-    options: Options
-    cluster: Cluster
-    out: Path | None
 
-    @classmethod
-    def prepare(cls, sources: Sequence[Any], out: Folder | None, keywords: dict[str, Any]) -> "Job":
-        rest = dict(keywords)
+def _open(
+    sources: Sequence[Any], out: Folder | None = None, **keywords: Any
+) -> tuple[list[Volume | Failure], Options, Cluster, OutputFolder | None]:
+    """Open the volumes, and make every check that needs no worker."""
+    inspect.signature(count).bind(sources, **keywords)
 
-        def take(kind: Any) -> Any:
-            return kind(**{each.name: rest.pop(each.name) for each in fields(kind) if each.name in rest})
+    def take(kind: Any) -> Any:
+        return kind(**{each.name: keywords.pop(each.name) for each in fields(kind) if each.name in keywords})
 
-        selection, cluster = take(Selection), take(Cluster)
-        options = Options(**rest)
-        entries = list_entries(sources, selection, options)
-        folder = None if out is None else Path(out)
-        if folder:
-            inputs = {entry.volume.path for entry in entries if entry.volume}
-            check_output(folder, *inputs, options.atlas.labels.path if options.atlas else None)
-        return cls(entries, options, cluster, folder)
+    selection, cluster = take(Selection), take(Cluster)
+    options = Options.load(**keywords)
+    volumes = list_volumes(sources, selection, options)
+    if folder := None if out is None else OutputFolder(local_path(out)):
+        inputs = {volume.path for volume in volumes if isinstance(volume, Volume)}
+        folder.check(*inputs, options.atlas.labels.path if options.atlas else None)
+    return volumes, options, cluster, folder
 
-    def count_one(self) -> Result:
-        volume = self.entries[0].require()
-        if self.out and (table := self.out.parent / COUNTS).is_file():
-            logger.warning("%s will not show this count until its batch is run again.", table)
-        with self._workforce() as force:
-            return count_volume(force, volume, self.options, self.out)
 
-    def count_each(self) -> Batch:
-        with self._workforce() as force:
-            return count_batch(force, self.entries, self.options, self.out)
+def _count_one(found: Volume | Failure, options: Options, cluster: Cluster, folder: OutputFolder | None) -> Result:
+    volume = require_opened(found)
+    if folder and (table := folder.path.parent / COUNTS).is_file():
+        logger.warning("%s will not show this count until its batch is run again.", table)
+    with _started(cluster, options) as runner:
+        return count_volume(runner, volume, options, folder)
 
-    def forecast(self) -> dict[str, Any]:
-        if not any(entry.volume for entry in self.entries):
-            self.entries[0].require()
-        with self._workforce() as force:
-            return forecast_entries(force, self.entries, self.options, self.out)
 
-    @contextlib.contextmanager
-    def _workforce(self) -> Iterator[Workforce]:
-        with self.cluster.start() as runner:
-            yield Workforce.meet(runner, self.cluster.device)
+def _count_many(
+    volumes: list[Volume | Failure], options: Options, cluster: Cluster, folder: OutputFolder | None
+) -> Batch:
+    with _started(cluster, options) as runner:
+        return count_batch(runner, volumes, options, folder)
+
+
+def _started(cluster: Cluster, options: Options) -> contextlib.AbstractContextManager[Runner]:
+    return cluster.start(preload="bigcount.networks.torch_runtime" if options.model else None)

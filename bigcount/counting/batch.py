@@ -1,27 +1,42 @@
 """Count many volumes on one cluster, into one table."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
+import itertools
 import logging
 import math
-from collections.abc import Iterator
+import os
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bigcount.counting.entries import Entry, name_folders
-from bigcount.counting.groups import Diameter, share_diameters
+from bigcount.blockwise.run import Runner
+from bigcount.blockwise.task import release
+from bigcount.counting.calibration.diameter import are_alike, find_diameter, sampler_for
+from bigcount.counting.count import count_volume
 from bigcount.counting.options import Options
-from bigcount.counting.pipeline import count_volume
-from bigcount.counting.workforce import Workforce
+from bigcount.counting.plan import check_chunk_memory
 from bigcount.errors import BigcountError, FatalError
-from bigcount.geometry import show
-from bigcount.io.results import COUNTS, REPORT, check_output, claim
+from bigcount.io.folders import find_sources
+from bigcount.io.output import COUNTS, REPORT, Cache, OutputFolder
+from bigcount.io.remote import is_url, without_credentials
+from bigcount.io.selection import Selection
+from bigcount.io.sources import Failure, require_opened, try_volumes
 from bigcount.io.tables import write_sheet
-from bigcount.report.overview import render_overview
+from bigcount.io.volume import Volume
+from bigcount.progress import Bar
+from bigcount.report.batch import render_overview
+from bigcount.results.result import Summary
+from bigcount.text import show
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,53 +44,96 @@ if TYPE_CHECKING:
 _MEASURED = ("channel", "count", "volume_mm3", "density_per_mm3", "voxels", "density_per_megavoxel")
 _SMALL_VOXELS = 2**25  # such volumes cannot keep a cluster busy alone
 _MOST_AT_ONCE = 32
+
+_ESTIMATES, _TRIES = 3, 24  # volumes of a group that its diameter comes from, and that may be tried for them
+
+Diameter = list[float]
+
+_LONGEST_NAME = 200  # bytes; file systems allow 255
+_EXTENSION = re.compile(r"(\.ome|\.companion)*(\.zarr)?\.[a-z][a-z\d]{1,4}$", re.IGNORECASE)
+
 logger = logging.getLogger("bigcount.batch")
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
+    """The counts of several volumes, one row each."""
+
     rows: list[dict[str, Any]] = field(repr=False)  #: the content of ``counts.csv``
     summaries: list[dict[str, Any] | None] = field(repr=False)  #: for each row; None where it has no count
 
     @property
-    def counts(self) -> "pd.DataFrame":
+    def counts(self) -> pd.DataFrame:
+        """The content of ``counts.csv``."""
         import pandas as pd
 
         return pd.DataFrame(self.rows).astype(dict.fromkeys(("timepoint", "count", "voxels"), "Int64"))
 
     @property
     def failures(self) -> int:
+        """How many volumes have no count. Their rows give the reason."""
         return self.summaries.count(None)
 
 
-def count_batch(force: Workforce, entries: list[Entry], options: Options, out: Path | None) -> Batch:
-    with claim(out) if out else contextlib.nullcontext() as output, _without_details():
-        logger.info("Volumes   %d\nDevice    %s, %d tasks at a time", len(entries), force.device, force.runner.slots)
-        estimates = share_diameters(force, entries, options, output) if options.estimates_diameter else None
-        if output:
-            output.write({})  # an earlier total must not stand beside this run's folders
-        folders = name_folders(entries, out)
+def list_volumes(sources: Sequence[Any], selection: Selection, options: Options) -> list[Volume | Failure]:
+    """Open the volumes in files, folders and arrays. What cannot be opened, or does not suit the options, fails."""
+    volumes: list[Volume | Failure] = []
+    for named, group in itertools.groupby(sources, lambda source: isinstance(source, str | os.PathLike)):
+        for source in find_sources(list(group)) if named else group:
+            name = without_credentials(os.fspath(source)) if named else f"array {len(volumes)}"
+            name = source.listed_as if isinstance(source, Volume) and source.path else name
+            try:
+                volumes += [_checked(replace(each, listed_as=name), options) for each in try_volumes(source, selection)]
+            except BigcountError as error:
+                volumes.append(Failure(error, name))
+    if not volumes:
+        raise BigcountError("There is nothing to count; give at least one image, or a folder that holds some.")
+    return volumes
 
-        def count(options: Options, index: int) -> tuple[dict[str, Any], dict[str, Any] | None]:
-            estimate = estimates[index] if estimates else None
-            row, summary = _count_entry(force, entries[index], options, out, folders[index], estimate)
-            logger.info("%d/%d  %s: %s", index + 1, len(entries), folders[index], row["error"] or _brief(summary))
+
+def _checked(found: Volume | Failure, options: Options) -> Volume | Failure:
+    try:
+        return options.apply(require_opened(found))
+    except BigcountError as error:
+        return Failure(error, found.listed_as, found.well, found.scene, found.timepoint)
+
+
+def count_batch(runner: Runner, volumes: list[Volume | Failure], options: Options, out: OutputFolder | None) -> Batch:
+    """Count each volume into a folder of its own within ``out``, and write ``counts.csv`` and the overview."""
+    with out.locked() if out else contextlib.nullcontext(), _without_details(), contextlib.ExitStack() as stack:
+        logger.info("Volumes   %d\nDevice    %s, %d tasks at a time", len(volumes), runner.device, runner.slots)
+        cache = out.cache if out else Cache()
+        diameters = share_diameters(runner, volumes, options, cache) if options.estimates_diameter else None
+        if out:
+            out.write({})  # an earlier total must not stand beside this run's folders
+        folders = name_folders(volumes, out.path if out else None)
+        bar = stack.enter_context(Bar(options.progress, "Volumes", len(volumes), unit=" volumes"))
+
+        def count(options: Options, index: int) -> tuple[dict[str, Any], Summary | None]:
+            folder = out and OutputFolder(out.path / folders[index])
+            row, summary = _count_row(runner, volumes[index], options, folder, diameters[index] if diameters else None)
+            logger.info("%d/%d  %s: %s", index + 1, len(volumes), folders[index], row["error"] or _brief(summary))
             return row, summary
 
-        small = [i for i, e in enumerate(entries) if not e.volume or math.prod(e.volume.shape) <= _SMALL_VOXELS]
-        pool = ThreadPoolExecutor(min(force.runner.slots + 1, _MOST_AT_ONCE))
+        small = [i for i, v in enumerate(volumes) if isinstance(v, Failure) or math.prod(v.shape) <= _SMALL_VOXELS]
+        pool, done = ThreadPoolExecutor(min(runner.slots + 1, _MOST_AT_ONCE)), {}
         try:
             counted = pool.map(functools.partial(count, replace(options, progress=False)), small)
-            done = dict(zip(small, counted, strict=True))
+            for index in small:
+                done[index] = next(counted)
+                bar.advance()
         except BaseException:
-            force.runner.close()
+            runner.close()
             raise
         finally:
             pool.shutdown(cancel_futures=True)
-        rows, summaries = zip(*(done.get(i) or count(options, i) for i in range(len(entries))), strict=True)
-        if output:
+        for index in sorted(set(range(len(volumes))) - set(done)):
+            done[index] = count(options, index)
+            bar.advance()
+        rows, summaries = zip(*(done[index] for index in range(len(volumes))), strict=True)
+        if out:
             page = render_overview(rows, summaries)
-            output.write(
+            out.write(
                 {
                     COUNTS: lambda path: write_sheet(path, rows),
                     REPORT: lambda path: path.write_text(page, "utf-8", "replace"),
@@ -84,27 +142,27 @@ def count_batch(force: Workforce, entries: list[Entry], options: Options, out: P
     return Batch(list(rows), list(summaries))
 
 
-def _count_entry(
-    force: Workforce, entry: Entry, options: Options, out: Path | None, folder: str, estimate: Diameter | None
-) -> tuple[dict[str, Any], dict[str, Any] | None]:
+def _count_row(
+    runner: Runner, found: Volume | Failure, options: Options, out: OutputFolder | None, diameter: Diameter | None
+) -> tuple[dict[str, Any], Summary | None]:
     summary, reason = None, None
     try:
-        volume = entry.require()
-        if volume.spacing_um and not np.allclose(volume.spacing_um, entry.spacing_um or 0, rtol=0.01):
-            logger.warning("--spacing replaces the %s µm that %s states.", show(volume.spacing_um), volume.name)
+        volume = require_opened(found)
+        if volume.file_spacing_um and not np.allclose(volume.file_spacing_um, volume.spacing_um or 0, rtol=0.01):
+            logger.warning("--spacing replaces the %s µm that %s states.", show(volume.file_spacing_um), volume.name)
         if out:
-            check_output(out / folder, volume.path)
-        summary = count_volume(force, volume, options, out and out / folder, estimate).summary
+            out.check(volume.path)
+        summary = count_volume(runner, volume, options, out, diameter).summary
     except FatalError:
         raise
     except BigcountError as error:
         reason = str(error)
     known = summary or {}
-    row: dict[str, Any] = {"file": entry.source, "well": entry.well, "scene": entry.scene, "timepoint": entry.timepoint}
-    row |= {key: known.get(key) for key in _MEASURED}
+    row: dict[str, Any] = {"file": found.listed_as, "well": found.well, "scene": found.scene}
+    row |= {"timepoint": found.timepoint} | {key: known.get(key) for key in _MEASURED}
     row |= zip(("diameter_z", "diameter_y", "diameter_x"), _diameter_used(summary), strict=True)
     warnings = " ".join(known.get("warnings", ())) or None
-    return row | {"folder": folder if out and summary else None, "error": reason, "warnings": warnings}, summary
+    return row | {"folder": out.path.name if out and summary else None, "error": reason, "warnings": warnings}, summary
 
 
 def _diameter_used(summary: dict[str, Any] | None) -> list[float | None]:
@@ -133,3 +191,112 @@ def _without_details() -> Iterator[None]:
         yield
     finally:
         logging.getLogger("bigcount").removeFilter(is_warning)
+
+
+def share_diameters(
+    runner: Runner, volumes: list[Volume | Failure], options: Options, cache: Cache, *, hurry: bool = False
+) -> list[Diameter | None]:
+    """Estimate one diameter for the volumes that belong together, so that their counts can be compared.
+
+    Volumes of one voxel size form a group. Groups whose nuclei are alike in µm take the largest group's diameter. A
+    volume gets None where none that was tried gave one.
+    """
+    groups, setting = defaultdict(list), repr((release(), options.model))
+    for volume in volumes:
+        if isinstance(volume, Volume):
+            groups[_group(volume)].append(volume)
+    # An earlier run's diameters stand, and so come before those that may adopt them.
+    settled = {name: _recall(cache.get(_topic(name)), members, setting) for name, members in groups.items()}
+    in_um: list[Diameter] = []
+    for name, members in sorted(groups.items(), key=lambda group: (not settled[group[0]], -len(group[1]))):
+        if not (diameter := settled[name]):
+            diameter, sources = _estimate(runner, members, options, hurry)
+            if diameter and members[0].spacing_um:
+                diameter = next((d for d in in_um if are_alike(d, diameter)), diameter)
+            if sources:
+                cache.set(_topic(name), [setting, sources, diameter])
+        if diameter and members[0].spacing_um:
+            in_um.append(diameter)
+        if diameter:
+            unit = "µm" if members[0].spacing_um else "voxels"
+            logger.info("Diameter  %s %s (estimated), for %d with %s", show(diameter), unit, len(members), name)
+        settled[name] = diameter
+    return [settled[_group(volume)] if isinstance(volume, Volume) else None for volume in volumes]
+
+
+def _group(volume: Volume) -> str:
+    if not volume.spacing_um:
+        return "no voxel size"
+    return f"voxels of {show(float(f'{step:.2g}') for step in volume.spacing_um)} µm"
+
+
+def _recall(saved: Any, members: list[Volume], setting: str) -> Diameter | None:
+    """Return an earlier run's diameter while the volumes that it came from stay, so added files change no count."""
+    earlier, sources, diameter = saved or (None, {}, None)
+    now = {volume.name: _stamp(volume) for volume in members if volume.name in sources}
+    return diameter if earlier == setting and now == sources and None not in now.values() else None
+
+
+def _estimate(
+    runner: Runner, members: list[Volume], options: Options, hurry: bool
+) -> tuple[Diameter | None, dict[str, str | None]]:
+    """Return a group's diameter, and the stamps of the volumes that it came from."""
+    assert options.calibrating_model
+    found: list[tuple[str, str | None, Diameter]] = []
+    # Any first few lie far apart, since neighbours tend to share a condition.
+    golden = dict.fromkeys(int((0.5 + 0.618034 * step) % 1 * len(members)) for step in range(8 * _TRIES))
+    for volume in [members[index] for index in golden][:_TRIES]:
+        try:
+            stamp = _stamp(volume)
+            check_chunk_memory(runner, volume)
+            if not volume.is_blank():
+                sampler = sampler_for(runner, volume, options.calibrating_model)
+                found.append((volume.name, stamp, find_diameter(sampler, progress=options.progress, hurry=hurry)))
+        except FatalError:
+            raise
+        except BigcountError:  # it is empty or damaged, which its own row will tell
+            continue
+        if len(found) == _ESTIMATES:
+            break
+    if not found:
+        return None, {}
+    diameter: Diameter = np.quantile([own for _, _, own in found], 0.5, axis=0, method="lower").tolist()
+    return diameter, {name: stamp for name, stamp, _ in found}
+
+
+def _stamp(volume: Volume) -> str | None:
+    with contextlib.suppress(BigcountError):
+        return (stamp := volume.stamp()) and f"{stamp} {volume.spacing_um}"
+    return None
+
+
+def _topic(name: str) -> str:
+    return re.sub(r"[^a-z\d]+", "-", f"diameter {name}")
+
+
+def name_folders(volumes: list[Volume | Failure], out: Path | None = None) -> list[str]:
+    """Name each volume's folder after its file, with enough of the path to tell all apart in any letter case."""
+    choices = [list(_names(volume)) for volume in volumes]
+    uses = Counter(name.casefold() for names in choices for name in set(names))
+    # Where OUT is the folder of the inputs, their names are taken.
+    inputs = {volume.path for volume in volumes if isinstance(volume, Volume) and volume.path}
+    uses.update(path.name.casefold() for path in inputs if out and path.parent == out.resolve())
+    folders = [next((name for name in names if uses[name.casefold()] == 1), names[0]) for names in choices]
+    repeats: Counter[str] = Counter()
+    for index, name in enumerate(folders):
+        if uses[name.casefold()] > 1:
+            repeats[name.casefold()] += 1
+            folders[index] = f"{name}~{repeats[name.casefold()]}"
+    return folders
+
+
+def _names(volume: Volume | Failure) -> Iterator[str]:
+    path = volume.listed_as
+    *parents, file = (PurePath(path) if is_url(path) else Path(os.path.abspath(path))).parts  # noqa: PTH100
+    within = [volume.well, volume.scene, None if volume.timepoint is None else f"t{volume.timepoint:04}"]
+    for depth in range(max(len(parents), 1)):
+        # With its dot, a file called summary.json would name a folder that takes a result's place.
+        for last in (_EXTENSION.sub("", file), file):
+            text = "_".join(filter(None, [*parents[len(parents) - depth :], last, *within]))
+            plain = re.sub(r"[^\w-]+", "_", unicodedata.normalize("NFC", text)).strip("_-") or "volume"
+            yield plain.encode()[-_LONGEST_NAME:].decode(errors="ignore")

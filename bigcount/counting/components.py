@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from bigcount.backend import Array, Backend
 from bigcount.geometry import Box, Shape, as_shape
+from bigcount.measuring.growth import FIRST_CORE
 
-FIRST_CORE = 2**23  #: in a map, the value of the first core
 _CORNERS = np.indices((2, 2, 2)).reshape(3, 8)
 
 
@@ -23,7 +23,7 @@ class Cores:
     #: (n, 5 or more): voxels, weight, weight times z, y and x on the model's grid, and times any other values
     sums: NDArray[np.int64]
     peaks: NDArray[np.uint8]  #: (n,): the highest distance
-    names: NDArray[np.int64] | None = None  #: (n,): from a ``Lineage``, where labels need one
+    names: NDArray[np.int64] | None = None  #: (n,): from a ``PartIds``, where labels need one
 
     @property
     def sizes(self) -> NDArray[np.int64]:

@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bigcount.backend import Array, Backend
-from bigcount.counting.scale import Scale, slabs
 from bigcount.geometry import Box
-from bigcount.networks.generator import CELL, INPUT_ZERO
+from bigcount.networks.layers import CELL, INPUT_ZERO
+from bigcount.resample import Resampling, slabs
 
 REACH = 7 * CELL // 2  #: voxels: two cells for extremes and medians, one to spread them, and half to interpolate
 # A voxel's height over the ground is measured against the span plus this share of a typical nucleus's contrast.
@@ -78,13 +78,13 @@ class Lighting:
 
         ``contrast`` is a typical nucleus's height over its ground.
         """
-        xp, box, cells = backend.xp, box or Box.of(image.shape), Scale(self.span.shape, image.shape)
-        along_y, along_x = (backend.mixer(*cells.taps(axis, box), axis) for axis in (1, 2))
+        xp, box, cells = backend.xp, box or Box.of(image.shape), Resampling(self.span.shape, image.shape)
+        along_y, along_x = (backend.interpolator(*cells.taps(axis, box), axis) for axis in (1, 2))
         knees = np.float32(_KNEE) * (self.span + np.float32(_FLOOR * contrast))
         grounds, knees = (along_y(along_x(each)) for each in (self.ground, knees))
         result = xp.empty(box.shape, np.uint8)
         for part in slabs(box, backend.batch_voxels // 4):
-            along_z = backend.mixer(*cells.taps(0, part), 0)
+            along_z = backend.interpolator(*cells.taps(0, part), 0)
             height = xp.maximum(image[part.slices], np.float32(-1e37))
             height -= along_z(grounds)
             knee = along_z(knees)

@@ -4,6 +4,8 @@ Parts that share a vertex are one core. Each face, edge and corner between block
 compared once, when the last block around it has arrived.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -15,15 +17,14 @@ from scipy.sparse.csgraph import connected_components
 
 from bigcount.blockwise.tiling import Tiling
 from bigcount.counting.components import BlockCores, Cores, vertex_grid
-from bigcount.counting.lineage import Lineage
-from bigcount.geometry import Box
+from bigcount.geometry import Box, Shape
 
 _BATCH = 2**19  # cores and vertices
 _Held = tuple[BlockCores, NDArray[np.intp]]  # with the site of each vertex
 
 
-def merge_cores(
-    blocks: Iterable[tuple[Box, BlockCores]], tiling: Tiling, lineage: Lineage | None = None, batch: int = _BATCH
+def merge_seams(
+    blocks: Iterable[tuple[Box, BlockCores]], tiling: Tiling, lineage: PartIds | None = None, batch: int = _BATCH
 ) -> Iterator[Cores]:
     """Yield every whole core once, in batches. Blocks may come in any order.
 
@@ -59,7 +60,7 @@ def merge_cores(
         yield _join(held, awaited, lineage)[0]
 
 
-def _join(held: list[_Held], awaited: NDArray[np.int8], lineage: Lineage | None) -> tuple[Cores, _Held]:
+def _join(held: list[_Held], awaited: NDArray[np.int8], lineage: PartIds | None) -> tuple[Cores, _Held]:
     """Return the cores that are whole, and those that an awaited block may add to."""
     blocks, sites = [block for block, _ in held], np.concatenate([sites for _, sites in held])
     firsts = np.cumsum([0, *(len(block.cores.peaks) for block in blocks)])
@@ -84,3 +85,33 @@ def _join(held: list[_Held], awaited: NDArray[np.int8], lineage: Lineage | None)
     front = BlockCores(cores, vertices[is_open], core_of_part[parts[is_open]])
     unfinished = front.on_seams()
     return cores.select(~unfinished), (front.select(unfinished), sites[is_open])
+
+
+class PartIds:
+    """Parts are named by numbers in the order of their arrival, and a joined core takes its parts' least name."""
+
+    def __init__(self, grid: Shape) -> None:
+        self.firsts = np.zeros(grid, np.int64)  #: the name of each block's first part
+        self._named = 0
+        self._renamed: list[tuple[NDArray[np.int64], NDArray[np.int64]]] = []
+
+    def name(self, block: Iterable[int], parts: int) -> NDArray[np.int64]:
+        self.firsts[*block] = self._named
+        self._named += parts
+        return np.arange(self._named - parts, self._named)
+
+    def join(self, names: NDArray[np.int64], core_of_part: NDArray[np.int32], cores: int) -> NDArray[np.int64]:
+        least = np.full(cores, self._named)
+        np.minimum.at(least, core_of_part, names)
+        changed = names != least[core_of_part]
+        self._renamed.append((names[changed], least[core_of_part[changed]]))
+        return least
+
+    def ids(self, names_in_order: Iterable[NDArray[np.int64]]) -> NDArray[np.uint32]:
+        """Return the id for each name, or 0 for a part of no nucleus."""
+        ids, done = np.zeros(self._named, np.uint32), 0
+        for names in names_in_order:
+            ids[names] = np.arange(done, done := done + len(names)) + 1
+        for old, new in reversed(self._renamed):
+            ids[old] = ids[new]
+        return ids

@@ -1,24 +1,25 @@
 """Check what the user asked for, before anything runs."""
 
-import functools
 import logging
 import math
-import numbers
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bigcount.backend import is_usable
-from bigcount.counting.table import LONGEST_SIDE
+from bigcount.counting.methods import METHODS
+from bigcount.counting.methods.base import Method
 from bigcount.errors import BigcountError
-from bigcount.geometry import Lengths, PerAxis, Shape, as_lengths, as_shape, per_axis, show
-from bigcount.io.results import TABLES
+from bigcount.geometry import Lengths, PerAxis, Shape, as_lengths, as_shape, per_axis
+from bigcount.io.output import TABLES
 from bigcount.io.volume import Volume
-from bigcount.networks.weights import SHIPPED, Model, load_model
-from bigcount.regions.pipeline import Regions, open_regions
+from bigcount.measuring.regions import Regions, open_regions
+from bigcount.networks.model import SHIPPED, Model, load_model
+from bigcount.progress import Progress
+from bigcount.results.table import LONGEST_SIDE
+from bigcount.text import show
 
 _SMALLEST_NUCLEUS = (1, 2, 2)  # voxels
 _LARGEST_NUCLEUS = 256
@@ -27,110 +28,78 @@ logger = logging.getLogger("bigcount")
 
 @dataclass(frozen=True)
 class Options:
-    """How to count. ``bigcount.count`` describes each field."""
+    """How to count, with the model and the atlas opened. ``bigcount.count`` describes each option."""
 
     diameter: PerAxis | None = None
     spacing: PerAxis | None = None
-    method: str = "gan"
-    model: str | os.PathLike[str] | None = None
+    method_name: str = "gan"
     threshold: float | None = None
-    block: PerAxis | None = None
+    block: Shape | None = None
     labels: bool = False
-    regions: Any = None
-    region_names: Any = None
     table: str = "csv"
-    progress: bool = False
+    progress: Progress = False
+    model_path: str | None = None
+    model: Model | None = None  #: None where no network runs
+    #: A generator that draws only distances cannot tell sizes, so the shipped one then calibrates.
+    calibrating_model: Model | None = None
+    atlas: Regions | None = None
 
-    def __post_init__(self) -> None:
-        if self.method not in ("gan", "watershed", "objects"):
-            raise BigcountError(f"There is no method {self.method!r}; choose gan, watershed or objects.")
-        if self.table not in TABLES:
-            raise BigcountError(f"There is no table format {self.table!r}; choose {' or '.join(TABLES)}.")
-        if self.model is not None and not self.uses_model:
-            when = " once --diameter is given" if self.method == "watershed" else ""
-            raise BigcountError(
-                f"--method {self.method} uses no model{when}; leave out --model, or choose --method gan."
-            )
-        _check_threshold(self.method, self.threshold)
-        for name in ("diameter", "spacing", "block"):
-            if getattr(self, name) is not None:
-                per_axis(f"--{name}", getattr(self, name))
-        if self.uses_model:
-            _ = self.weights  # so that a damaged file is refused now
-        _ = self.atlas
+    @classmethod
+    def load(
+        cls, *, method: str = "gan", model: Any = None, regions: Any = None, region_names: Any = None, **others: Any
+    ) -> "Options":
+        """Check the keywords of ``bigcount.count`` that say how to count, and open the files that they name."""
+        options = cls(method_name=method, **others)
+        if method not in METHODS:
+            raise BigcountError(f"There is no method {method!r}; choose from {', '.join(METHODS)}.")
+        if options.table not in TABLES:
+            raise BigcountError(f"There is no table format {options.table!r}; choose {' or '.join(TABLES)}.")
+        info = options.method.INFO
+        uses_model = info.runs_network or options.estimates_diameter
+        if model is not None and not uses_model:
+            when = " once --diameter is given" * info.needs_diameter
+            raise BigcountError(f"--method {method} uses no model{when}; leave out --model, or choose --method gan.")
+        if options.threshold is not None:
+            options.method.check_threshold(options.threshold)
+            options = replace(options, threshold=float(options.threshold))
+        for name in ("diameter", "spacing"):
+            if getattr(options, name) is not None:
+                per_axis(f"--{name}", getattr(options, name))
+        if options.block is not None:
+            options = replace(options, block=as_shape(map(math.ceil, per_axis("--block", options.block))))
+        if uses_model:
+            weights = load_model(SHIPPED if model is None else Path(model))
+            calibrating, path = weights if weights.config.votes else load_model(), model and os.fspath(model)
+            options = replace(options, model_path=path, model=weights, calibrating_model=calibrating)
+        has_regions = regions is not None or region_names is not None
+        return replace(options, atlas=open_regions(regions, region_names)) if has_regions else options
+
+    @property
+    def method(self) -> type[Method]:
+        """The method that was chosen, not yet fitted to a volume."""
+        return METHODS[self.method_name]
 
     @property
     def estimates_diameter(self) -> bool:
-        return self.diameter is None and self.method != "objects"
+        """Whether the method needs a diameter, and none was given."""
+        return self.diameter is None and self.method.INFO.needs_diameter
 
-    @property
-    def uses_model(self) -> bool:
-        """The watershed needs a model only to estimate the diameter."""
-        return self.method == "gan" or self.estimates_diameter
-
-    @functools.cached_property
-    def weights(self) -> Model:
-        return load_model(SHIPPED if self.model is None else Path(self.model))
-
-    @functools.cached_property
-    def calibrating_weights(self) -> Model:
-        """A generator that draws only distances cannot tell sizes, so the shipped one then calibrates."""
-        return self.weights if self.weights.integer else load_model()
-
-    @functools.cached_property
-    def atlas(self) -> Regions | None:
-        if self.regions is None and self.region_names is None:
-            return None
-        return open_regions(self.regions, self.region_names)
-
-    @property
-    def model_summary(self) -> dict[str, str | None] | None:
-        path = None if self.model is None else os.fspath(self.model)
-        return {"path": path, "sha256": self.weights.sha256} if self.uses_model else None
-
-    @property
-    def block_shape(self) -> Shape | None:
-        return None if self.block is None else as_shape(map(math.ceil, per_axis("--block", self.block)))
-
-    def check(self, volume: Volume) -> Lengths | None:
-        """Refuse a volume that these options do not suit, and return its spacing in µm."""
+    def apply(self, volume: Volume) -> Volume:
+        """Return a volume with the spacing to use, and refuse one that these options do not suit."""
         if max(volume.shape) > LONGEST_SIDE:
             raise BigcountError(f"{volume.name} is over the limit of {LONGEST_SIDE:,} voxels a side; pass --box.")
-        spacing_um = choose_spacing(volume, self.spacing)
+        volume = volume.with_spacing(self.spacing)
         if self.diameter is not None:
-            check_diameter(volume, spacing_um, self.diameter)
+            diameter_in_voxels(volume, self.diameter)
         if self.atlas:
-            self.atlas.check(volume, spacing_um)
-        return spacing_um
+            self.atlas.check(volume)
+        return volume
 
 
-def _check_threshold(method: str, threshold: float | None) -> None:
-    if threshold is None:
-        return
-    if method == "gan":
-        if not (isinstance(threshold, float | np.floating) and 0.01 <= threshold <= 0.99):
-            raise BigcountError(f"--threshold must lie between 0.01 and 0.99, not {threshold!r}.")
-    elif not (isinstance(threshold, numbers.Real) and is_usable(threshold)):
-        raise BigcountError(f"--threshold must be an intensity for --method {method}, not {threshold!r}.")
-
-
-def choose_spacing(volume: Volume, spacing: PerAxis | None) -> Lengths | None:
-    if spacing is not None:
-        return per_axis("--spacing", spacing)
-    if volume.spacing_is_partial:
-        raise BigcountError(f"{volume.name} gives only part of its voxel size, or no unit; pass --spacing Z,Y,X in µm.")
-    return volume.spacing_um
-
-
-def check_diameter(volume: Volume, spacing_um: Lengths | None, diameter: PerAxis) -> tuple[Lengths, Lengths]:
-    """Return the diameter along each axis: in the spacing's units, and in voxels."""
-    lengths = per_axis("--diameter", diameter)
-    voxels = as_lengths(length / step for length, step in zip(lengths, spacing_um or (1, 1, 1), strict=True))
-    _check_size(volume, voxels, spacing_um)
-    return lengths, voxels
-
-
-def _check_size(volume: Volume, voxels: Lengths, spacing_um: Lengths | None) -> None:
+def diameter_in_voxels(volume: Volume, diameter: PerAxis) -> Lengths:
+    """Convert a diameter in a volume's units to voxels along z, y and x, and refuse an impossible one."""
+    spacing_um = volume.spacing_um
+    voxels = as_lengths(np.divide(per_axis("--diameter", diameter), spacing_um or 1))
     units = f"in µm, for voxels of {show(spacing_um)} µm" if spacing_um else "in voxels, since the spacing is unknown"
     remedy = f"check --diameter, which is {units}"
     if any(across < least for across, least in zip(voxels, _SMALLEST_NUCLEUS, strict=True)):
@@ -148,13 +117,12 @@ def _check_size(volume: Volume, voxels: Lengths, spacing_um: Lengths | None) -> 
                 f"{volume.name} is {size} voxels thick in {axis}, less than half a nucleus of {across:.4g}; "
                 f"give a thicker volume, or {remedy}."
             )
+    return voxels
 
 
-def show_diameter(
-    volume: Volume, spacing_um: Lengths | None, diameter: PerAxis, *, estimated: bool
-) -> tuple[Lengths, Lengths]:
-    """Check and log a diameter, and return it in the spacing's units and in voxels."""
-    lengths, voxels = check_diameter(volume, spacing_um, diameter)
-    in_um = f"{show(lengths)} µm, or " if spacing_um else ""
-    logger.info("Diameter  %s%s voxels%s", in_um, show(voxels), " (estimated)" * estimated)
-    return lengths, voxels
+def log_diameter(volume: Volume, diameter: PerAxis, *, is_estimated: bool) -> Lengths:
+    """Do as ``diameter_in_voxels``, and log both."""
+    voxels = diameter_in_voxels(volume, diameter)
+    in_um = f"{show(per_axis('--diameter', diameter))} µm, or " if volume.spacing_um else ""
+    logger.info("Diameter  %s%s voxels%s", in_um, show(voxels), " (estimated)" * is_estimated)
+    return voxels

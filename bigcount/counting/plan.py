@@ -1,71 +1,100 @@
-"""All that decides the answer, and what a method must offer to be run block by block."""
+"""Cut a volume into blocks that fit the workers' memory, and refuse one that cannot fit."""
 
-from __future__ import annotations
+import logging
+import math
+from dataclasses import dataclass
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+import numpy as np
 
-from bigcount.backend import Backend
-from bigcount.blockwise.run import Reader
-from bigcount.blockwise.tiling import USUAL_BLOCK_VOXELS
-from bigcount.counting.components import BlockCores, Cores
-from bigcount.counting.intensity import Intensity
-from bigcount.counting.scale import Scale
-from bigcount.geometry import Box, Lengths, Shape
+from bigcount.blockwise.resources import IDLE_BYTES
+from bigcount.blockwise.run import Runner
+from bigcount.blockwise.staging import staging_bytes
+from bigcount.blockwise.tiling import Tiling, plan_tiling
+from bigcount.counting.calibration.survey import USUAL_DIAMETER, survey_bytes
+from bigcount.counting.methods.base import Method
+from bigcount.counting.options import Options
+from bigcount.errors import BigcountError
+from bigcount.geometry import Lengths, Shape, as_shape
+from bigcount.io.volume import Volume
+from bigcount.text import show, show_bytes
 
-
-@dataclass(frozen=True)
-class Measures:
-    """What samples of a volume settled. It is kept for a later run."""
-
-    threshold: float | None
-    intensity: Intensity | None  #: None if no nucleus stands out
-    contrast: float = 0.0  #: a typical nucleus's height over its own surroundings
-    least_contrast: float = 0.0  #: what is fainter is texture
-    blanks: Sequence[float] = ()  #: values that a mask or a margin has left, and that are no data
-    diameter_voxels: Sequence[float] | None = None  #: what the generator is told, which may correct a given one
-    stripes_along: int | None = None  #: the axis of stripes that are removed
-    warnings: Sequence[str] = ()  #: why the count may be wrong
-
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> Measures:
-        return replace(cls(**values), intensity=values["intensity"] and Intensity(**values["intensity"]))
-
-
-@dataclass(frozen=True)
-class Growth:
-    """How cores become whole nuclei."""
-
-    level: float  #: of the map, above which the foreground lies
-    reach: float  #: from a core, in voxels of the method's grid
-    is_widened: bool = False  #: whether the map is first carried one voxel outward
-    follows_votes: bool = False  #: whether the reach is from the centre that a voxel votes for, and not from the voxel
-
-
-class Finder(Protocol):
-    """A method's work on the blocks of its grid. It travels to the workers, and its ``repr`` names saved blocks."""
-
-    def source(self, block: Box) -> Box:
-        """Return the input voxels that ``find`` reads."""
-
-    def memory(self, block: Box, itemsize: int) -> int:
-        """Return the most bytes that ``find`` holds, for input voxels of ``itemsize`` bytes."""
-
-    def find(self, backend: Backend, block: Box, read: Reader, *, mapped: bool = False) -> BlockCores:
-        """Return the parts of cores in a block, and if ``mapped`` their map, unless that is empty."""
-
-    def accept(self, batches: Iterable[Cores]) -> Iterator[Cores]:
-        """Yield those of the whole cores that are nuclei, with a peak of 255 for a score of 1."""
+_LABELLING_BYTES = 600 * 2**20  # for a shard of labels
+_WITH_FREED = 1.3  # the allocator keeps some of what a task has freed
+_CHUNKS_AT_ONCE = 10  # that zarr decodes for one read
+_MOST_BLOCKS = 10**7
+logger = logging.getLogger("bigcount")
 
 
 @dataclass(frozen=True)
 class Plan:
-    scale: Scale
-    tile: Shape
-    finder: Finder | None  #: None if nothing stands out from the noise, and then no block needs to run
-    growth: Growth
-    usual_block: Shape | None = None  #: in input voxels, for a method that has its own
-    block_voxels: int = USUAL_BLOCK_VOXELS  #: otherwise, the most voxels of its grid in a default block
-    is_labelled: bool = False
-    diameter_voxels: Lengths | None = None
+    """A method, the blocks of its grid, and the memory that they take."""
+
+    method: Method
+    tiling: Tiling
+    worker_bytes: int  #: the most that one worker will hold
+
+    @property
+    def input_block(self) -> Shape:
+        """The shape of a block in input voxels."""
+        return as_shape(np.rint(np.multiply(self.tiling.block, self.method.grid.step)))
+
+
+def make_plan(
+    runner: Runner,
+    volume: Volume,
+    method: Method,
+    diameter: Lengths | None,
+    options: Options,
+    earlier: Shape | None = None,
+) -> Plan:
+    """Choose the blocks: as the options ask, or else an ``earlier`` run's, or else the usual ones if they fit."""
+    resources, shape, tile, step = runner.resources, method.grid.model_shape, method.tile, method.grid.step
+    window = survey_bytes(volume.shape, diameter or USUAL_DIAMETER, volume.dtype.itemsize)
+
+    def plan_for(tiling: Tiling) -> Plan:
+        block = tiling.largest_block()
+        task = method.memory(block, volume.dtype.itemsize)
+        if options.labels:
+            task = max(task + 4 * block.size, min(_LABELLING_BYTES, 100 * math.prod(shape)))
+        each = max(round(_WITH_FREED * task), window) + _decoding_bytes(volume, method.source(block).shape)
+        return Plan(method, tiling, IDLE_BYTES + min(resources.threads, tiling.block_count) * each)
+
+    def fits(tiling: Tiling) -> bool:
+        return plan_for(tiling).worker_bytes <= resources.memory
+
+    if options.block or not earlier or not fits(tiling := Tiling(shape, tile, earlier)):
+        tiling = plan_tiling(shape, tile, step, options.block or method.usual_block, runner.slots, fits)
+        while not (options.block or fits(tiling) or tiling.block == tile):
+            tiling = plan_tiling(shape, tile, step, as_shape(np.array(plan_for(tiling).input_block) // 2), 1)
+    if earlier and tiling.block != earlier:
+        reason = "--block differs" if options.block else "they need more memory"
+        logger.warning("The earlier run's blocks are not reused, since %s.", reason)
+    if (plan := plan_for(tiling)).worker_bytes > resources.memory:
+        remedy = "pass a smaller --block" if tiling.block != tile else "give it more memory"
+        raise BigcountError(
+            f"A worker needs {show_bytes(plan.worker_bytes)} for {resources.threads} block(s) of "
+            f"{show(plan.input_block)} voxels at a time, but has {show_bytes(resources.memory)}; {remedy}"
+            f"{', or use fewer threads' * (resources.threads > 1)}."
+        )
+    if tiling.block_count > _MOST_BLOCKS:
+        raise BigcountError(
+            f"{tiling.block_count:,} blocks are over the limit of {_MOST_BLOCKS:,}; pass a larger --block."
+        )
+    return plan
+
+
+def check_chunk_memory(runner: Runner, volume: Volume) -> None:
+    """Refuse a volume of which no worker could read even one voxel."""
+    if (needed := IDLE_BYTES + _decoding_bytes(volume, (1, 1, 1))) > runner.resources.memory:
+        raise BigcountError(
+            f"A worker needs {show_bytes(needed)} to decode a chunk of {volume.name}, but has "
+            f"{show_bytes(runner.resources.memory)}; store it in chunks smaller than {show(volume.chunks)}."
+        )
+
+
+def _decoding_bytes(volume: Volume, read: Shape) -> int:
+    """Return the most that a read of this shape takes. A chunk is held twice: as stored, and decoded."""
+    sides = zip(read, volume.shape, volume.chunks, strict=True)
+    touched = math.prod(min((part + 2 * chunk - 2) // chunk, -(-whole // chunk)) for part, whole, chunk in sides)
+    at_once = 1 if staging_bytes(volume) else min(touched, _CHUNKS_AT_ONCE)
+    return 2 * at_once * math.prod(volume.chunks) * volume.dtype.itemsize

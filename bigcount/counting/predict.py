@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.functional import max_pool3d
-from torch.utils.dlpack import from_dlpack
 
 from bigcount.backend import Array, Backend
-from bigcount.counting.components import BlockCores, find_cores
-from bigcount.counting.intensity import SATURATED, Intensity
+from bigcount.counting.components import BlockCores, Cores, find_cores
 from bigcount.counting.lighting import REACH, Lighting
-from bigcount.counting.parting import parted_distance
 from bigcount.geometry import Box, Shape
-from bigcount.networks.distance_only import DistanceGenerator
-from bigcount.networks.generator import CELL, HEADS, OUTPUT_ZERO
-from bigcount.networks.integer import Held, IntegerGenerator, in_cells, unfold_bytes
-from bigcount.networks.weights import Model
+from bigcount.networks.layers import CELL, HEADS, OUTPUT_ZERO, in_cells
+from bigcount.networks.model import Intensity, Model, ModelConfig
 
 #: The distance, from 0 to 1, that each byte of a distance map stands for.
 DISTANCES = 1 / (1 + np.exp((OUTPUT_ZERO - np.arange(256)) * HEADS["distance"].step))
+LEVELS = np.rint(255 * DISTANCES).astype(np.uint8)  #: the same, of 255
 CONTRAST_STEP = 1 / 1024  #: of a typical nucleus's contrast
 _HIGHEST = 1000  # times that contrast; which keeps sums exact
 _VOTE_PARTS = round(1 / HEADS["votes"].step)  # of a voxel
@@ -37,7 +29,7 @@ def level_of(threshold: float) -> int:
 
 def seen_from(block: Box, model: Model, shape: Shape) -> Box:
     """Return the voxels of the model's grid that can affect a block."""
-    halo = model.generator.halo + (CELL + REACH if model.integer else 0)
+    halo = model.config.halo + (CELL + REACH if model.config.votes else 0)
     return block.grow(halo).snap((CELL,) * 3).intersect(Box.of(shape))
 
 
@@ -64,7 +56,9 @@ class Prediction:
 
     def inside(self, backend: Backend) -> Array:
         """Return, for each voxel, a byte that is above ``OUTPUT_ZERO`` within a nucleus as it looks, blur included."""
-        return backend.xp.from_dlpack(unfold_bytes(from_dlpack(self.heads["inside"])))
+        # The rows of a cell move as 32-bit words, which is several times as fast.
+        rows = self.heads["inside"].view(np.int32).reshape(*in_cells(self.block).shape, CELL, CELL)
+        return backend.xp.ascontiguousarray(rows.transpose(0, 3, 1, 4, 2)).view(np.uint8).reshape(self.block.shape)
 
     def votes(self, position: list[Array]) -> list[Array]:
         """Return the way from voxels of the volume to their nuclei's centres, in ``HEADS["votes"].step`` voxels."""
@@ -103,18 +97,18 @@ def predict(
 
     ``image`` holds the box ``seen`` of a volume of ``shape``. Exact arithmetic gives the same bytes in any box.
     """
-    torch.set_num_threads(1)  # workers run side by side
+    from bigcount.networks import torch_runtime
+
     xp, cells = backend.xp, in_cells(block)
     names = [name for name in HEADS if name != "distance" and (outlines or name != "inside")]
-    heads = {name: from_dlpack(xp.zeros((*cells.shape, HEADS[name].width), np.uint8)) for name in names}
-    distance = from_dlpack(xp.zeros(block.shape, np.uint8))
+    heads = {name: xp.zeros((*cells.shape, HEADS[name].width), np.uint8) for name in names}
+    distance = xp.zeros(block.shape, np.uint8)
     for part in [block] if parts is None else parts:
         around = part.grow(CELL).intersect(seen)  # whose votes part its cores
-        needed = around.grow(model.generator.halo).intersect(seen)
-        scaled = from_dlpack(lighting.to_bytes(backend, image, contrast, needed.shift(np.negative(seen.start))))
-        drawn = _integers_on(model, scaled.device)(Held(scaled, needed), around, shape, ["distance", *names])
-        parted = parted_distance(drawn.pop("distance"), drawn["votes"], drawn["sizes"])
-        distance[part.within(block)] = parted[part.within(around)]
+        needed = around.grow(model.config.halo).intersect(seen)
+        scaled = lighting.to_bytes(backend, image, contrast, needed.shift(np.negative(seen.start)))
+        drawn = torch_runtime.run_integers(backend, model, scaled, needed, around, shape, names)
+        distance[part.within(block)] = drawn.pop("distance")[part.within(around)]
         for name, values in drawn.items():
             heads[name][in_cells(part).within(cells)] = values[in_cells(part).within(in_cells(around))]
 
@@ -123,72 +117,33 @@ def predict(
         over = (image[z, y, x] - lighting.ground[z // CELL, y // CELL, x // CELL]) / np.float32(contrast)
         return xp.rint(over.clip(0, _HIGHEST) / np.float32(CONTRAST_STEP)).astype(np.int32)
 
-    others = {name: xp.from_dlpack(each) for name, each in heads.items()}
-    return Prediction(block, xp.from_dlpack(_under_ceiling(distance, model)), others, heights)
+    return Prediction(block, _under_ceiling(distance, model), heads, heights)
 
 
 def predict_in_floats(
     backend: Backend, model: Model, image: Array, intensity: Intensity, *, seen: Box, block: Box, tiles: list[Box]
 ) -> Prediction:
-    """Run a generator that draws only distances on some tiles of a block. ``image`` is overwritten.
+    """Run a generator that draws only distances on some tiles. ``image`` holds ``seen``, and is overwritten."""
+    from bigcount.networks import torch_runtime
 
-    A float's last bits depend on the shape that it is computed in, so tiles are whole, even beyond the volume.
-    """
-    torch.set_num_threads(1)  # and on the number of threads
-    held = Held(intensity.apply(from_dlpack(image)), seen)
-    distance = from_dlpack(backend.xp.zeros(block.shape, np.uint8))
-    for tile in tiles:
-        with_halo, part = tile.grow(model.generator.halo), tile.intersect(block)
-        voxels = held.cut(with_halo).contiguous()
-        logits = _floats_on(model, voxels.device)(voxels[None])["distance"][0, *part.within(tile), 0]
-        levels = logits.div_(HEADS["distance"].step).add_(OUTPUT_ZERO).round_().clamp_(0, 255)
-        if (too_bright := voxels > SATURATED).any():
-            levels.masked_fill_(_glare(too_bright, model.settings.diameter)[part.within(with_halo)], 0)
-        distance[part.within(block)] = levels
-    return Prediction(block, backend.xp.from_dlpack(_under_ceiling(distance, model)))
+    distance = torch_runtime.run_floats(backend, model, image, intensity, held=seen, block=block, tiles=tiles)
+    return Prediction(block, _under_ceiling(distance, model))
 
 
-def _under_ceiling(distance: Tensor, model: Model) -> Tensor:
+def _under_ceiling(distance: Array, model: Model) -> Array:
     """Apply the upper bound of Han et al.'s equation 6."""
-    ceiling = model.settings.ceiling
-    return distance if ceiling > 255 else distance.masked_fill_(distance > level_of((ceiling - 0.5) / 255), 0)
+    if (ceiling := model.config.ceiling) <= 255:
+        distance[distance > level_of((ceiling - 0.5) / 255)] = 0
+    return distance
 
 
-def _glare(saturated: Tensor, diameter: float) -> Tensor:
-    """Mark saturated areas that are too wide to be a nucleus, and the planes next to them.
+def nuclei_among(cores: Cores, config: ModelConfig, shape: Shape, level: int, least_contrast: float) -> Cores:
+    """Keep the cores that are centred within a volume, are no specks, and rise well above their ``level``.
 
-    Nothing can be seen there, and the generator would draw cores on the flat ground.
+    Peaks become 255 for a distance of 1. The cores of a voting generator also need ``least_contrast``, as a share of a
+    typical nucleus's.
     """
-
-    def dilate(mask: Tensor, reaches: Shape) -> Tensor:
-        for reach in torch.tensor(reaches).diag().tolist():
-            mask = max_pool3d(mask, [2 * along + 1 for along in reach], 1, reach)
-        return mask
-
-    reach = round(0.8 * diameter)
-    wide = 1 - dilate((~saturated).float()[None], (0, reach, reach))
-    return dilate(wide, (2, reach, reach))[0] > 0
-
-
-@functools.lru_cache(maxsize=2)
-def _integers_on(model: Model, device: torch.device) -> IntegerGenerator:
-    assert model.integer
-    network = model.integer.to(device)
-    _make_deterministic(device)
-    return network
-
-
-@functools.lru_cache(maxsize=2)
-def _floats_on(model: Model, device: torch.device) -> DistanceGenerator:
-    assert isinstance(model.generator, DistanceGenerator)
-    network = model.generator.for_tiles().to(device)
-    _make_deterministic(device)
-    return network
-
-
-def _make_deterministic(device: torch.device) -> None:
-    if device.type == "cuda":
-        # Left to choose by timing, cuDNN may pick another algorithm in each worker.
-        torch.backends.cudnn.benchmark = False
-        torch.backends.cudnn.deterministic = True
-        torch.cuda.synchronize()  # other threads use the weights on other streams
+    keep = ((cores.centres >= -0.5) & (cores.centres < np.subtract(shape, 0.5))).all(axis=1)
+    keep &= (cores.sizes >= config.min_core) & (cores.peaks > level + config.min_rise / HEADS["distance"].step)
+    keep &= (cores.means[:, 3:] * CONTRAST_STEP > least_contrast).all(axis=1)
+    return replace(cores, peaks=LEVELS[cores.peaks]).select(keep)

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from bigcount.backend import get_backend, is_usable
-from bigcount.blockwise.run import Reader, Runner
-from bigcount.counting.scale import Scale
-from bigcount.counting.survey import USUAL_DIAMETER, sample_windows
-from bigcount.geometry import Box, Shape, as_shape
+from bigcount.blockwise.run import Runner
+from bigcount.counting.calibration.survey import USUAL_DIAMETER, sample_windows
+from bigcount.geometry import Box, Reader, Shape, as_shape
 from bigcount.io.volume import Volume
+from bigcount.resample import Resampling
 
 _LENGTH, _WIDEST = 96, 9  # voxels: of a piece of a line that shares one ground, and of a valley
 _WINDOWS = 8
@@ -55,7 +55,7 @@ class Stripes:
             lines = [slice(None) if along == axis else part for along, part in enumerate(box.within(source))]
             lifts = np.stack([_lifts(piece, axis, blanks) for piece in pieces], axis)[*lines]
             positions, weights = self._pieces.taps(axis, box)
-            spread = get_backend("cpu").mixer(positions - positions.min(), weights, axis)
+            spread = get_backend("cpu").interpolator(positions - positions.min(), weights, axis)
             evened = spread(np.nan_to_num(lifts))
             if np.isnan(lifts).any():
                 evened /= np.maximum(spread(np.isfinite(lifts).astype(np.float32)), np.float32(1e-6))
@@ -70,10 +70,10 @@ class Stripes:
         return 0 if self.axis is None else (itemsize + 6) * self.source(box).size + 12 * box.size
 
     @property
-    def _pieces(self) -> Scale:
+    def _pieces(self) -> Resampling:
         """From a grid with one value for each piece of a line, to the volume's."""
         sides = (max(round(size / _LENGTH), 1) if axis == self.axis else size for axis, size in enumerate(self.shape))
-        return Scale(as_shape(sides), self.shape)
+        return Resampling(as_shape(sides), self.shape)
 
     @property
     def _cuts(self) -> NDArray[np.int64]:

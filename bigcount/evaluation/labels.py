@@ -15,6 +15,7 @@ from scipy import ndimage, sparse
 from scipy.sparse.csgraph import connected_components
 
 from bigcount.errors import BigcountError
+from bigcount.geometry import runs_along_x
 from bigcount.io.volume import Volume
 
 _SLAB_VOXELS = 2**22
@@ -107,11 +108,9 @@ def _tally(slabs: Iterable[Slab]) -> pd.DataFrame:
     parts = []
     for start, keys in slabs:
         # A label is a few runs along x, and sorting those by key takes far less time than sorting its voxels.
-        begins = np.ones(keys.shape, bool)
-        np.not_equal(keys[..., 1:], keys[..., :-1], out=begins[..., 1:])
-        firsts = np.flatnonzero(begins)
+        firsts, lengths = runs_along_x(keys)
         kept = (ids := keys.take(firsts)) != 0
-        sizes = np.diff(firsts, append=keys.size)[kept]
+        sizes = lengths[kept]
         z, y, x = np.unravel_index(firsts[kept], keys.shape)
         runs = {"size": sizes}
         for axis, low, high in zip("zyx", (z + start, y, x), (z + start, y, x + sizes - 1), strict=True):

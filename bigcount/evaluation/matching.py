@@ -1,7 +1,9 @@
-"""Which found nucleus may stand for which true one, and how many can be paired one to one.
+"""The rules for what is a match, and which objects count at all.
 
 Relations are sparse matrices with a row for each found nucleus and a column for each true one.
 """
+
+from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
@@ -15,13 +17,68 @@ from scipy.spatial import KDTree
 
 from bigcount.errors import BigcountError
 from bigcount.evaluation.labels import Labels
-from bigcount.geometry import show
+from bigcount.evaluation.scores import Score
+from bigcount.geometry import Box, runs_along_x
+from bigcount.text import show
+
+_LEAST_REACH = 1.5  # voxels: marks are made on whole voxels, so a neighbouring one has to do
+_SPECK = 0.05
+_HALF = 0.5
 
 Coordinates = NDArray[np.float64]
 _Pairs = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]  # the two sides of each, and how often it occurs
 
 _MAX_PAIRS = 50_000_000
 _LOOKUPS = 2**17  # voxels of balls that are looked up at once
+
+
+def reach_of(diameter: Coordinates) -> Coordinates:
+    return np.maximum(diameter / 2, _LEAST_REACH)
+
+
+def score_centres(
+    found: Coordinates, true: Coordinates, labels: Labels | None, diameter: Coordinates, box: Box | None = None
+) -> Score:
+    """Match what lies in a true label or near its centre. Specks and nuclei mostly cut off count neither way.
+
+    Nor do those centred outside the ``box`` that was counted.
+    """
+    allowed, required = near(found, true, reach_of(diameter)), np.ones(len(true), bool)
+    if labels and len(true):
+        allowed += inside(found, labels)
+        required = labels.sizes >= np.median(labels.sizes[labels.whole]) * np.where(labels.cut, _HALF, _SPECK)
+    if box:
+        required &= ((true + 0.5 >= box.start) & (true + 0.5 < box.stop)).all(axis=1)
+    # One matching reaches both maxima, since extending a matching never unmatches a nucleus.
+    hits = most_matches(allowed[:, required])
+    excused = 0 if required.all() else most_matches(allowed) - hits
+    return _score(hits, len(found) - excused, required, len(found))
+
+
+def score_overlaps(found: Coordinates | Labels, truth: Labels, diameter: Coordinates, *, mutual: bool = False) -> Score:
+    """Match what covers half of a true label, after dropping small objects: section 3 of Han et al.
+
+    A ``mutual`` match shares more than half of both labels.
+    """
+    least = _SPECK * truth.sizes.mean() if len(truth.sizes) else 0
+    if isinstance(found, Labels):
+        shared, kept = label_overlaps(found, truth), found.sizes >= least
+    else:
+        shared, kept = ball_overlaps(found, diameter, truth), np.ones(len(found), bool)
+    covers = shared.data >= _HALF * truth.sizes[shared.indices]
+    if mutual and isinstance(found, Labels):
+        covers = shared.data > _HALF * np.maximum(
+            truth.sizes[shared.indices], found.sizes.repeat(np.diff(shared.indptr))
+        )
+    allowed = sparse.csr_array((covers, shared.indices, shared.indptr), shared.shape)
+    allowed.eliminate_zeros()
+    required = truth.sizes >= least
+    return _score(most_matches(allowed[kept][:, required]), int(kept.sum()), required, len(kept))
+
+
+def _score(hits: int, counted: int, required: NDArray[np.bool_], found: int) -> Score:
+    true = int(required.sum())
+    return Score(hits, counted - hits, true - hits, found - counted, len(required) - true)
 
 
 def most_matches(allowed: sparse.csr_array) -> int:
@@ -75,7 +132,7 @@ def ball_overlaps(found: Coordinates, diameter: Coordinates, truth: Labels) -> s
             for start in range(first, stop, batch):
                 yield look_up(slice(start, min(start + batch, stop)), z, keys)
 
-    return _tally(shared(), len(found), len(truth.sizes))
+    return _add_up(shared(), len(found), len(truth.sizes))
 
 
 def label_overlaps(found: Labels, truth: Labels) -> sparse.csr_array:
@@ -87,18 +144,16 @@ def label_overlaps(found: Labels, truth: Labels) -> sparse.csr_array:
             both = (ours != 0) & (theirs != 0)
             yield found.nuclei(ours[both]), truth.nuclei(theirs[both]), lengths[both]
 
-    return _tally(shared(), len(found.sizes), len(truth.sizes))
+    return _add_up(shared(), len(found.sizes), len(truth.sizes))
 
 
 def _runs(left: NDArray[Any], right: NDArray[Any]) -> _Pairs:
     """Take each run of equal pairs once, with its length."""
-    begins = np.ones(len(left), bool)
-    begins[1:] = (left[1:] != left[:-1]) | (right[1:] != right[:-1])
-    starts = np.flatnonzero(begins)
-    return left[starts], right[starts], np.diff(starts, append=len(left))
+    starts, lengths = runs_along_x(left, right)
+    return left[starts], right[starts], lengths
 
 
-def _tally(batches: Iterable[_Pairs], rows: int, columns: int) -> sparse.csr_array:
+def _add_up(batches: Iterable[_Pairs], rows: int, columns: int) -> sparse.csr_array:
     """Add up the numbers of each (row, column), holding only one batch's repeats at a time."""
     parts = [np.empty((2, 0), np.int64)]
     for row, column, numbers in batches:

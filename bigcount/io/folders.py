@@ -8,17 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bigcount.errors import BigcountError
-from bigcount.io.formats import KINDS, find_reader, is_foreign, is_named_as_image, read_file
-from bigcount.io.hdf5_reader import linked_files, read_hdf5
 from bigcount.io.image import Image, Scene
-from bigcount.io.ome_xml import find_set
+from bigcount.io.output import WORK
+from bigcount.io.readers import KINDS, find_reader, is_foreign, is_named_as_image, read_file
+from bigcount.io.readers.hdf5 import linked_files, read_hdf5
+from bigcount.io.readers.slices import Slices, read_slices, sequences
+from bigcount.io.readers.tiff import find_set, read_companion, read_slice, read_tiff, tiff_set
+from bigcount.io.readers.zarr import is_zarr, read_zarr, read_zipped, zipped_root
 from bigcount.io.remote import is_url
-from bigcount.io.results import WORK
-from bigcount.io.slice_names import sequences
-from bigcount.io.slices_reader import Slices, read_slices
-from bigcount.io.tiff_reader import read_companion, read_slice, read_tiff, tiff_set
-from bigcount.io.volume import refusing_damage
-from bigcount.io.zarr_reader import is_zarr, read_zarr, read_zipped, zipped_root
+from bigcount.io.volume import read_errors
 
 #: Hidden files, what file servers leave behind, and HDF5 files of programs that keep no images in them.
 _STRAY = re.compile(r"\..*|__MACOSX|@eaDir|\$RECYCLE\.BIN|.*\.(?:ilp|mat|h5ad)", re.IGNORECASE | re.DOTALL)
@@ -139,7 +137,7 @@ def _is_image(path: Path) -> bool:
 def _as_slice(path: Path) -> Image | BigcountError | None:
     """Return a file's plane, or why it cannot be read as a TIFF, or None if it is an image of another kind."""
     try:
-        with refusing_damage(str(path)):
+        with read_errors(str(path)):
             if (reader := find_reader(path)) is None:
                 read_file(path)
             return read_slice(path) if reader is read_tiff else None

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import itertools
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bigcount.io.stamps import Entry, stat_files
-
 Index = tuple[int | slice, ...]  #: a position, or a slice with both ends and no step, on every axis
-Step = tuple[float, str | None] | None  #: a voxel's size along one axis, and its unit
+AxisSpacing = tuple[float, str | None] | None  #: a voxel's size along one axis, and its unit
 
 _MICROMETRES_IN = {
     **dict.fromkeys(["å", "angstrom"], 1e-4),
@@ -33,6 +35,11 @@ _AXIS_OF_NAME = {
     **dict.fromkeys(["c", "ch", "channel", "channels"], "c"),
     **dict.fromkeys(["t", "time", "timepoint", "frame", "frames"], "t"),
 }
+
+FileState = tuple[object, ...]  #: a file's name, its size, and whatever changes when it is written
+
+_THREADS = 16
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ class StoredArray(ABC):
     def is_visible(self) -> bool:
         return all(path.exists() for path in self.files())
 
-    def listing(self, index: Index) -> Iterable[Entry] | None:
+    def listing(self, index: Index) -> Iterable[FileState] | None:
         """List the files or objects that hold ``index``, or return None where the storage cannot."""
         return stat_files(map(str, self.files()))
 
@@ -66,12 +73,25 @@ class StoredArray(ABC):
         return False
 
 
+@dataclass(frozen=True, eq=False)
+class ForeignArray:
+    """Another library's array, whose slices are made NumPy arrays."""
+
+    array: Any
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    chunksize: tuple[int, ...]  #: what has to be decoded to read one voxel
+
+    def __getitem__(self, index: Index) -> NDArray[Any]:
+        return np.asarray(self.array[index])
+
+
 @dataclass(frozen=True)
 class Level:
     """An image at one resolution."""
 
-    array: Any  #: a ``StoredArray``, or a NumPy or dask array
-    steps: tuple[Step, ...] = (None, None, None)  #: z, y, x
+    array: Any  #: a ``StoredArray``, a ``ForeignArray``, or a NumPy or dask array
+    steps: tuple[AxisSpacing, ...] = (None, None, None)  #: z, y, x
 
 
 @dataclass(frozen=True)
@@ -104,7 +124,7 @@ def axis_letter(name: object) -> str:
     return _AXIS_OF_NAME.get(str(name).lower(), "?")
 
 
-def assumed_axes(shape: Sequence[int], steps: Sequence[Step] = ()) -> str:
+def assumed_axes(shape: Sequence[int], steps: Sequence[AxisSpacing] = ()) -> str:
     """Return the axes of an array that names none: the last three are z, y, x, and others are unknown.
 
     What is shaped like an RGB or RGBA picture, and has no voxel size, is given no depth.
@@ -113,13 +133,13 @@ def assumed_axes(shape: Sequence[int], steps: Sequence[Step] = ()) -> str:
     return ("?" * len(shape) + ("yx?" if is_picture else "zyx"))[3:]
 
 
-def element_steps(attributes: Any) -> tuple[Step, ...]:
+def element_steps(attributes: Any) -> tuple[AxisSpacing, ...]:
     """Read the voxel size from an array's attributes, as Fiji and ilastik write it."""
     sizes = np.ravel(attributes.get("element_size_um", ()))
     return tuple((float(size), "um") for size in sizes) if len(sizes) == 3 else (None, None, None)
 
 
-def to_micrometres(step: Step) -> float | None:
+def to_micrometres(step: AxisSpacing) -> float | None:
     factor = step and _MICROMETRES_IN.get((step[1] or "").strip().lower())
     if not step or not factor or not math.isfinite(step[0]):
         return None
@@ -132,10 +152,43 @@ def to_ranges(index: Index) -> list[range]:
 
 
 @contextlib.contextmanager
-def naming(piece: str) -> Iterator[None]:
+def error_context(piece: str) -> Iterator[None]:
     """Note on any error which chunk, page or file was being read."""
     try:
         yield
     except Exception as error:
         error.add_note(piece)
         raise
+
+
+def digest_states(header: object, entries: Iterable[FileState]) -> str:
+    """Digest entries as they come. Their hashes are summed, so their order does not matter."""
+    total = sum(int.from_bytes(hashlib.sha256(repr(entry).encode()).digest()) for entry in entries)
+    return hashlib.sha256(repr((header, total)).encode()).hexdigest()
+
+
+def stat_files(paths: Iterable[str]) -> Iterator[FileState]:
+    """Yield an entry for each of the files that exist."""
+    remaining = iter(paths)
+    return ask_in_threads(_stat, iter(lambda: list(itertools.islice(remaining, 64)), []))
+
+
+def ask_in_threads(ask: Callable[[_Item], list[FileState]], items: Iterable[_Item]) -> Iterator[FileState]:
+    """Ask about a few items at a time, since on a network each question mostly waits."""
+    remaining = iter(items)
+    for first in itertools.islice(remaining, 1):  # often the only one, or the only one that is wanted
+        yield from ask(first)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        while batch := list(itertools.islice(remaining, _THREADS)):
+            yield from itertools.chain.from_iterable(pool.map(ask, batch))
+
+
+def _stat(paths: list[str]) -> list[FileState]:
+    entries: list[FileState] = []
+    for path in paths:
+        try:
+            status = os.stat(path)  # noqa: PTH116  (a Path for each of millions of chunks costs more than the call)
+        except FileNotFoundError:
+            continue
+        entries.append((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return entries

@@ -1,5 +1,6 @@
 """Tables of points: CSV as spreadsheets and napari save it, and the XML of Fiji's Cell Counter and BrainGlobe."""
 
+import contextlib
 import functools
 import logging
 import re
@@ -11,11 +12,12 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
+import pyarrow.csv
 from numpy.typing import NDArray
 
 from bigcount.errors import BigcountError
 from bigcount.geometry import Lengths
-from bigcount.io.sheets import is_statistic, read_sheet
+from bigcount.io.tables import is_statistic, read_sheet
 
 #: BrainGlobe borrows Cell Counter's layout, but numbers planes from 0. This image name tells its files apart.
 BRAINGLOBE_IMAGE = "placeholder.tif"
@@ -51,7 +53,7 @@ def read_points(path: Path, marker_channels: int = 1) -> Points:
         raise BigcountError(f"{path} does not exist; check the path.")
     if path.suffix.lower() == ".xml":
         return _read_markers(path, marker_channels)
-    return _read_table(path)
+    return _read_plain(path) or _read_table(path)
 
 
 def read_point_table(path: Path) -> pd.DataFrame:
@@ -187,3 +189,13 @@ def _stated(path: Path, tree: Any, tag: str) -> int:
     if not (text := tree.findtext(f"{{*}}Image_Properties/{{*}}{tag}", "0").strip()).isdecimal():
         raise BigcountError(f"{path} has {tag} = {text[:40]!r}, which is no whole number; export it again.")
     return int(text)
+
+
+def _read_plain(path: Path) -> Points | None:
+    """Read a CSV of nothing but a header and numbers, many times faster than one that a spreadsheet has touched."""
+    with contextlib.suppress(BigcountError, OSError, ValueError):  # the slower reader says what is wrong
+        if path.suffix.lower() == ".csv" and path.is_file():
+            table = pyarrow.csv.read_csv(path)
+            if set(table.schema.types) <= {pyarrow.int64(), pyarrow.float64(), pyarrow.bool_()}:
+                return as_points(str(path), table.to_pandas().select_dtypes("number"))
+    return None

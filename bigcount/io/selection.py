@@ -14,10 +14,35 @@ from typing import Any
 import numpy as np
 
 from bigcount.errors import BigcountError
-from bigcount.geometry import Box, Shape, as_lengths, as_shape, show
-from bigcount.io.channels import choose_channel
-from bigcount.io.image import Image, Level, Scene, StoredArray, to_micrometres
-from bigcount.io.volume import StoredVoxels, View, Volume
+from bigcount.geometry import Box, Shape, as_lengths, as_shape
+from bigcount.io.image import ForeignArray, Image, Level, Scene, StoredArray, to_micrometres
+from bigcount.io.volume import LocalVoxels, StoredVoxels, View, Volume
+from bigcount.text import show
+
+_STAINS = [
+    "dapi",
+    "hoe?chst|h33342|h33258",
+    "h2[ab]v?|his2av?|histones?",
+    "draq[ _-]?[57]",
+    "[ty]o[ _-]?pro|toto|yoyo",
+    "sytox|syto",
+    "(?:sir|spy[0-9]*)[ _-]?dna|dna",
+    "propidium|red[ _-]?dot|nuc[ _-]?(?:blue|red|green|spot|light)",
+    "nuclei|nucleus|nuclear|nuc",
+]
+# A word also ends where lower case turns to upper, as in H2BmCherry or ConfocalDAPI.
+_NUCLEAR = re.compile(
+    rf"(?:(?<![^\W\d_])|(?<=[a-z]{{3}})(?=[A-Z]))(?i:{'|'.join(_STAINS)})(?:(?![^\W\d_])|(?=[em]?[CGRY]FP|m[A-Z]|td))"
+)
+# Antibodies and markers that only borrow such a word.
+_BORROWERS = [
+    "envelope|membrane|pore|lamin|speckle|damage|fish|mito|dna[ _-]?pk",
+    "h2a[._ -]?x|phospho|acetyl|methyl|h[34][ _-]?[kst][0-9]|(?<![a-z])(?:p(?:s|ser|t|thr)[0-9]|ser10|ph3)",
+    "ki[ _-]?67|pcna|(?<![a-z])(?:e|br|cl|i)du(?![a-z])",  # only in cells that divide
+    "(?<![a-z])(?:anti|no|without)[ _-]",
+]
+_OTHER = re.compile("|".join(_BORROWERS), re.IGNORECASE)
+_NUMBERED = re.compile(r"(?:c|ch|channel|w)[ _:-]?([0-9]+)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -42,6 +67,10 @@ class Source:
         parts = {"well": scene.well, "scene": scene.name, "time point": timepoint}
         said = ", ".join(f"{kind} {value}" for kind, value in parts.items() if value is not None)
         return f"{self.name} ({said})" if said else self.name
+
+
+class SeveralChannelsError(BigcountError):
+    """An image has several channels, and none was chosen."""
 
 
 class NotAVolumeError(BigcountError):
@@ -177,7 +206,7 @@ def select_volumes(source: Source, scene: Scene, image: Image, selection: Select
 
     levels = tuple(spatial_shape(image, index) for index in range(len(image.levels)))
     box = _choose_box(name, levels[level], selection.box)
-    chunks = array.chunks if isinstance(array, StoredArray) else getattr(array, "chunksize", (1,) * array.ndim)
+    chunks = array.chunks if isinstance(array, StoredArray) else getattr(array, "chunksize", (1,) * len(array.shape))
     axes = "".join(axis if size > 1 else "?" for axis, size in zip(image.axes, array.shape, strict=True))
     known = list(filter(None, map(to_micrometres, steps)))
 
@@ -188,19 +217,21 @@ def select_volumes(source: Source, scene: Scene, image: Image, selection: Select
     volumes = []
     for time in sorted(set(map(int, timepoints))):
         view = View(axes, tuple({"c": channel, "t": time}.get(axis, 0) for axis in axes), box)
-        title, index = source.title(scene, time if times > 1 else None), view.index()
+        title = source.title(scene, time if times > 1 else None)
         stored = isinstance(array, StoredArray)
         volume = Volume(
             name=title,
             path=source.path,
-            voxels=StoredVoxels(title, array.narrow(index), view) if stored else view.read(array, index),
+            voxels=_voxels(title, array, view),
             shape=box.shape,
             dtype=np.dtype(array.dtype).newbyteorder("=") if stored else np.dtype(array.dtype),
             chunks=as_shape(chunks[axes.index(axis)] for axis in "zyx"),
             channel=names[channel] if len(names) > 1 or any(image.channels) else None,
             spacing_um=as_lengths(known) if len(known) == 3 else None,
             spacing_is_partial=len(known) < 3 and any(step and step[0] != 1 for step in image.levels[0].steps),
+            file_spacing_um=as_lengths(known) if len(known) == 3 else None,
             source=source.name,
+            listed_as=source.name,
             well=scene.well,
             scene=scene.name,
             timepoint=time if times > 1 else None,
@@ -213,6 +244,12 @@ def select_volumes(source: Source, scene: Scene, image: Image, selection: Select
         )
         volumes.append(volume)
     return volumes
+
+
+def _voxels(name: str, array: Any, view: View) -> Any:
+    if isinstance(array, StoredArray):
+        return StoredVoxels(name, array.narrow(view.index()), view)
+    return LocalVoxels(array, view) if isinstance(array, ForeignArray) else view.read(array, view.index())
 
 
 def _require_index(name: str, kind: str, option: str, asked: object, count: int) -> None:
@@ -233,3 +270,42 @@ def _choose_box(name: str, shape: Shape, asked: Any) -> Box:
         given, whole = (",".join(f"{a}:{b}" for a, b in each) for each in (spans, Box.of(shape).spans))
         raise BigcountError(f"--box {given} does not fit {name}; give at least two whole voxels a side within {whole}.")
     return box
+
+
+def is_nuclear(name: str) -> bool:
+    """Tell whether a channel is named for a nuclear stain.
+
+    >>> [is_nuclear(name) for name in ("Hoechst 33342", "H2B-eGFP", "Nucleolin")]
+    [True, True, False]
+    """
+    return bool(_NUCLEAR.search(name)) and not _OTHER.search(name)
+
+
+def nuclear_channel(names: Sequence[str]) -> int | None:
+    """Return the only channel, or the only one that is named for a nuclear stain."""
+    found = [index for index, name in enumerate(names) if len(names) == 1 or is_nuclear(name)]
+    return found[0] if len(found) == 1 else None
+
+
+def list_channels(names: Sequence[str]) -> str:
+    return ", ".join(name if name == str(index) else f"{index} ({name})" for index, name in enumerate(names))
+
+
+def choose_channel(image: str, names: Sequence[str], asked: str | int | None) -> int:
+    if asked is None and (nuclear := nuclear_channel(names)) is not None:
+        return nuclear
+    found = [i for i, name in enumerate(names) if isinstance(asked, str) and name.casefold() == asked.casefold()]
+    if len(found) == 1:
+        return found[0]
+    if str(asked).isdecimal() and int(str(asked)) < len(names):
+        index = int(str(asked))
+        namesakes = [name for name in names if (number := _NUMBERED.match(name)) and int(number[1]) == index]
+        if isinstance(asked, str) and namesakes and names[index] not in namesakes and names.count(names[index]) == 1:
+            raise BigcountError(
+                f"--channel {asked} could mean {namesakes[0]} or, counting from 0, {names[index]} of {image}; "
+                "give the channel's name."
+            )
+        return index
+    problem = "has several channels" if asked is None else f"has no single channel {asked!r}"
+    kind = SeveralChannelsError if asked is None else BigcountError
+    raise kind(f"{image} {problem}; choose the nuclear stain with --channel from {list_channels(names)}.")

@@ -3,60 +3,128 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bigcount.errors import BigcountError
-from bigcount.geometry import Box, Lengths, Shape
-from bigcount.io.image import Index, StoredArray
+from bigcount.geometry import Box, Lengths, PerAxis, Shape, per_axis
+from bigcount.io.image import ForeignArray, Index, StoredArray, digest_states
 from bigcount.io.remote import without_credentials
-from bigcount.io.stamps import digest
+
+if TYPE_CHECKING:
+    import dask.array as da
 
 #: Seconds between attempts at a read. Storage may come back, but what fails to decode twice is damaged.
 RETRY_PAUSES = (0.05, 0.2, 0.75, 2.0, 5.0)
+_DASK_CHUNK_BYTES = 2**24
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Volume:
+    """One channel of one 3D image at one time point. ``open_volume`` makes one, and no voxel is read until needed.
+
+    Index it with slices to read a part as a NumPy array, or call ``to_dask``.
+
+    Attributes
+    ----------
+    shape : (z, y, x)
+        In voxels.
+    dtype : numpy.dtype
+        Of the voxels.
+    spacing_um : (z, y, x) or None
+        The voxel size in µm, if it is known along all axes.
+    channel, well, scene, timepoint, level
+        What was chosen from the source. The first four are None where there was no choice.
+    origin : (z, y, x)
+        The voxel of that level at which the volume starts, where a box was chosen.
+    """
+
     name: str  #: for messages: the source, with the well, scene and time point where it has several
     path: Path | None  #: the file or folder that holds it, if it is on a local disk
-    voxels: Any  #: z, y, x: a NumPy array, a dask array or a ``StoredVoxels``
+    voxels: Any  #: z, y, x: a NumPy array, a dask array, ``StoredVoxels`` or ``LocalVoxels``
     shape: Shape
     dtype: np.dtype[Any]
     chunks: Shape  #: what has to be decoded to read one voxel, on a grid that starts at minus ``origin``
     channel: str | None
     spacing_um: Lengths | None
     spacing_is_partial: bool  #: the file says something of its voxel size, but not enough
+    file_spacing_um: Lengths | None = None  #: which stays when the user gives another
     source: str = ""  #: as the user gave it
+    listed_as: str = ""  #: the source, in a batch's table
     well: str | None = None
     scene: str | None = None
     timepoint: int | None = None
-    origin: Shape = (0, 0, 0)  #: where ``voxels`` starts within its level
+    origin: Shape = (0, 0, 0)
     level: int = 0
     stated_axes: str | None = None  #: by the user, in place of the file's
     levels: tuple[Shape, ...] = ()  #: the full shape of every level of the pyramid
     channel_index: int = 0
     #: Opens the same volume in each of its image's channels.
-    all_channels: Callable[[], list[Volume]] = field(default=list, repr=False, compare=False)
+    all_channels: Callable[[], list[Volume]] = field(default=list, compare=False)
+
+    def __repr__(self) -> str:
+        return f"Volume({self.name!r}, shape={self.shape}, dtype={self.dtype.name}, spacing_um={self.spacing_um})"
+
+    def __getitem__(self, index: Any) -> NDArray[Any]:
+        return np.asarray(self.to_dask()[index].compute(scheduler="threads"))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self.read(), dtype, copy=copy or None)
+
+    def read(self, box: Box | Sequence[tuple[int | None, int | None]] | None = None) -> NDArray[Any]:
+        """Return all voxels, or those from a start up to a stop along each of z, y and x, as a (z, y, x) array."""
+        spans = box.spans if isinstance(box, Box) else box or [(None, None)] * 3
+        slices = tuple(slice(*slice(*span).indices(size)[:2]) for span, size in zip(spans, self.shape, strict=True))
+        return np.asarray(self.voxels[slices])
+
+    def to_dask(self) -> da.Array:
+        """Return the voxels as a lazy (z, y, x) dask array, such as napari shows."""
+        import dask.array as da
+
+        if isinstance(self.voxels, da.Array):
+            return self.voxels
+        chunks = da.core.normalize_chunks("auto", self.shape, _DASK_CHUNK_BYTES, self.dtype, self.chunks)
+        read = functools.partial(_read_chunk, self.voxels)
+        meta = np.empty((0, 0, 0), self.dtype)
+        lazy: da.Array = da.map_blocks(
+            read, name=f"bigcount-{uuid.uuid4().hex}", chunks=chunks, dtype=self.dtype, meta=meta
+        )
+        return lazy
+
+    def with_spacing(self, spacing: PerAxis | None) -> Volume:
+        """Return the volume with a voxel size in µm that the user gave, or else check that its own is whole."""
+        if spacing is not None:
+            return replace(self, spacing_um=per_axis("--spacing", spacing), spacing_is_partial=False)
+        if self.spacing_is_partial:
+            raise BigcountError(
+                f"{self.name} gives only part of its voxel size, or no unit; pass --spacing Z,Y,X in µm."
+            )
+        return self
 
     def stamp(self) -> str | None:
         """Return a digest that changes whenever the voxels may have, or None where a listing cannot tell."""
         # A bucket may allow reading and forbid listing.
-        with refusing_damage(self.name), contextlib.suppress(PermissionError):
+        with read_errors(self.name), contextlib.suppress(PermissionError):
             if isinstance(stored := self.voxels, StoredVoxels):
                 entries = stored.array.listing(stored.view.index())
-                return None if entries is None else digest((self.well, self.scene, self.level, stored.view), entries)
+                return (
+                    None
+                    if entries is None
+                    else digest_states((self.well, self.scene, self.level, stored.view), entries)
+                )
         return None
 
     def is_blank(self) -> bool:
         """Tell whether this is a zarr volume with no stored chunk, which therefore reads as one value."""
-        with refusing_damage(self.name), contextlib.suppress(PermissionError):
+        with read_errors(self.name), contextlib.suppress(PermissionError):
             return isinstance(self.voxels, StoredVoxels) and self.voxels.array.is_blank(self.voxels.view.index())
         return False
 
@@ -113,6 +181,21 @@ class StoredVoxels:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class LocalVoxels:
+    """A z, y, x view of an array that only this process can read, such as an h5py dataset."""
+
+    array: ForeignArray
+    view: View
+
+    def __getitem__(self, box: tuple[slice, ...]) -> NDArray[Any]:
+        return np.asarray(self.view.read(self.array, self.view.index(box)))
+
+
+def _read_chunk(voxels: Any, block_info: Any) -> NDArray[Any]:
+    return np.asarray(voxels[Box.spanning(block_info[None]["array-location"]).slices])
+
+
 def unreadable(name: str, cause: object) -> BigcountError:
     reason = ": ".join([*reversed(getattr(cause, "__notes__", ())), _reason(cause)])
     if isinstance(cause, PermissionError):
@@ -121,7 +204,7 @@ def unreadable(name: str, cause: object) -> BigcountError:
 
 
 @contextlib.contextmanager
-def refusing_damage(name: str) -> Iterator[None]:
+def read_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, BigcountError):

@@ -21,11 +21,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bigcount.geometry import Box, Shape, as_shape
-from bigcount.networks.generator import CELL, HEADS, LayerShape, input_widths
-
-LARGEST_WEIGHT = 64
-_STORED = {"weights": torch.int8, "factors": torch.float32, "offsets": torch.int32}
+from bigcount.geometry import Box, Shape
+from bigcount.networks.layers import (
+    CELL,
+    LARGEST_WEIGHT,
+    LayerShape,
+    in_cells,
+    in_voxels,
+    integer_layers,
+)
+from bigcount.networks.model import INTEGER, INTEGER_PARTS, Model
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +57,7 @@ class Layer:
         return result[0].movedim(0, -1).round_().clamp_(0, 255).to(torch.uint8)
 
     def to(self, device: torch.device) -> Layer:
-        layer = replace(self, **{name: getattr(self, name).to(device) for name in _STORED})
+        layer = replace(self, **{name: getattr(self, name).to(device) for name in INTEGER_PARTS})
         _ = layer._kernel, layer._bias  # now, and not on the stream of whichever thread comes first
         return layer
 
@@ -100,22 +105,17 @@ class IntegerGenerator:
     layers: dict[str, Layer]  #: by number from 1, and the heads by name
 
     @classmethod
-    def from_tensors(cls, tensors: dict[str, Tensor], shapes: list[LayerShape]) -> IntegerGenerator:
-        """Raise a KeyError or a ValueError unless they are those of a generator with these layers."""
-        wanted = {str(number): pair for number, pair in enumerate(zip(shapes, input_widths(shapes), strict=True), 1)}
-        wanted |= {name: (LayerShape((), head.width, 1), shapes[-1].width) for name, head in HEADS.items()}
+    def of(cls, model: Model) -> IntegerGenerator:
+        """Return the integer layers of a model that votes."""
         layers = {}
-        for name, (shape, inputs) in wanted.items():
-            weights, factors, offsets = parts = [tensors[f"{name}.{field}"] for field in _STORED]
-            sizes = [(shape.width, inputs, *[shape.kernel] * 3), (shape.width,), (shape.width,)]
-            fits = [(part.shape, part.dtype) for part in parts] == list(zip(sizes, _STORED.values(), strict=True))
-            if not fits or weights.int().abs().max() > LARGEST_WEIGHT:
-                raise ValueError(f"integer layer {name} does not fit")
+        for name, (shape, _) in integer_layers(model.config.layers).items():
+            weights, factors, offsets = (torch.tensor(model.tensors[f"{INTEGER}{name}.{p}"]) for p in INTEGER_PARTS)
             layers[name] = Layer(weights, factors, offsets, shape.dilation)
-        return cls(shapes, layers)
+        return cls(model.config.layers, layers)
 
     def to_tensors(self) -> dict[str, Tensor]:
-        return {f"{name}.{field}": getattr(layer, field) for name, layer in self.layers.items() for field in _STORED}
+        """Return the tensors for a weight file."""
+        return {f"{name}.{part}": getattr(layer, part) for name, layer in self.layers.items() for part in INTEGER_PARTS}
 
     def to(self, device: torch.device) -> IntegerGenerator:
         return replace(self, layers={name: layer.to(device) for name, layer in self.layers.items()})
@@ -135,14 +135,6 @@ class IntegerGenerator:
                 source = torch.cat([results[each - 1].cut(wanted.grow(layer.reach)) for each in layer.sources], -1)
             results.append(Held(self.layers[str(number)](source), wanted))
         return {name: self.layers[name](results[-1].values) for name in heads}
-
-
-def in_cells(box: Box) -> Box:
-    return Box(as_shape(at // CELL for at in box.start), as_shape(at // CELL for at in box.stop))
-
-
-def in_voxels(cells: Box) -> Box:
-    return Box(as_shape(at * CELL for at in cells.start), as_shape(at * CELL for at in cells.stop))
 
 
 def fold_bytes(image: Tensor) -> Tensor:

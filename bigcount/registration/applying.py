@@ -11,18 +11,16 @@ from distributed import Client
 
 from bigcount.blockwise.cluster import Cluster
 from bigcount.blockwise.run import WAIT_SECONDS
-from bigcount.converting.scratch import discard
 from bigcount.errors import BigcountError
-from bigcount.geometry import show
-from bigcount.io.atomic import require_new, require_outside
-from bigcount.io.results import claim
+from bigcount.io.output import OutputFolder, discard, local_path, require_new, require_outside
+from bigcount.progress import Progress
 from bigcount.registration.content import Content
-from bigcount.registration.folder import as_local
 from bigcount.registration.numbering import few, stem
 from bigcount.registration.saved import Saved, load
 from bigcount.registration.section import Section
 from bigcount.registration.stack import open_stack
 from bigcount.registration.warping import require_shared, warp_stack
+from bigcount.text import show
 
 logger = logging.getLogger("bigcount")
 
@@ -37,7 +35,7 @@ def warp(
     scheduler: str | os.PathLike[str] | None = None,
     client: Client | None = None,
     wait: float = WAIT_SECONDS,
-    progress: bool = False,
+    progress: Progress = False,
 ) -> Path:
     """Warp other channels or labels as their sections were warped, and return the path of the new OME-Zarr image.
 
@@ -56,14 +54,14 @@ def warp(
         As for ``register``.
     """
     cluster, saved = Cluster("cpu", workers, scheduler, client, wait), load(registration)
-    path, stack = as_local(out), open_stack(sections, is_labels=labels)
+    path, stack = local_path(out), open_stack(sections, is_labels=labels)
     matched = _match(stack.sections, saved, labels)
     content = Content.of(matched, labels)
     for source in stack.paths:
         require_outside(path, source)
     require_new(path)
     hidden = path.with_name(f".{path.name}.unfinished")
-    with claim(hidden) as output, cluster.start() as runner:
+    with OutputFolder(hidden).locked() as output, cluster.start() as runner:
         require_shared(runner, output.work)
         warped = warp_stack(runner, matched, saved, content, output.work, progress)
         require_new(path)

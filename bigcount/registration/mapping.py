@@ -1,6 +1,5 @@
 """Carry points between the sections and the volume."""
 
-import contextlib
 import logging
 import os
 from pathlib import Path
@@ -12,9 +11,8 @@ import pyarrow
 
 from bigcount.errors import BigcountError
 from bigcount.geometry import nearest_voxels
-from bigcount.io.atomic import replacing, require_new
+from bigcount.io.output import REGISTRATION, OutputFolder
 from bigcount.io.points import as_points, coordinate_columns, read_point_table
-from bigcount.io.results import WORK, Ledger, digest_of
 from bigcount.registration.saved import load
 
 _DECIMALS = 4
@@ -49,9 +47,11 @@ def map_points(
         raise BigcountError(f"Points cannot be mapped to {to!r}; choose volume or section.")
     placements = load(registration).alignment.placements
     source = Path(points) if isinstance(points, str | os.PathLike) else None
-    ledger = Ledger(Path(registration) / WORK / _LEDGER)
+    folder = OutputFolder(Path(registration), REGISTRATION)
     if out is not None:
-        _require_free(Path(out), source, ledger)
+        if source and Path(out).resolve() == source.resolve():
+            raise BigcountError(f"{out} is the input, which is never written to; choose another name with -o.")
+        folder.require_replaceable(Path(out), _LEDGER)
     name = str(source or "The table")
     if source:
         table = read_point_table(source)
@@ -84,25 +84,14 @@ def map_points(
     for place, values in zip(places[1:], mapped.round(_DECIMALS).T + 0.0, strict=True):  # the sum turns -0 into 0
         table.isetitem(place, values)
     if out is not None:
-        _write(table, places[1:], Path(out), ledger)
+        _write(table, places[1:], Path(out), folder)
     return table
 
 
-def _require_free(path: Path, source: Path | None, ledger: Ledger) -> None:
-    """Allow a new file, or one that is just as an earlier call wrote it."""
-    if source and path.resolve() == source.resolve():
-        raise BigcountError(f"{path} is the input, which is never written to; choose another name with -o.")
-    if not (path.is_file() and ledger.may_replace(path)):
-        require_new(path)
-
-
-def _write(table: pd.DataFrame, mapped: list[int], path: Path, ledger: Ledger) -> None:
+def _write(table: pd.DataFrame, mapped: list[int], path: Path, folder: OutputFolder) -> None:
     table = table.copy(deep=False)
     for place in mapped:  # Arrow spells numbers several times as fast as pandas
         spelt = pyarrow.array(table.iloc[:, place], from_pandas=True).cast("string").fill_null("")
         table.isetitem(place, pd.Series(spelt.to_numpy(zero_copy_only=False), table.index, object))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as partial:
-        table.to_csv(partial, index=False, errors="surrogateescape", lineterminator="\n")
-        with contextlib.suppress(OSError):  # the registration may be read-only
-            ledger.add(digest_of(partial))
+    with folder.deriving(path, _LEDGER) as draft:
+        table.to_csv(draft, index=False, errors="surrogateescape", lineterminator="\n")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bigcount.errors import BigcountError
 from bigcount.io.folders import natural_order
-from bigcount.io.slice_names import read_axes, sequences
+from bigcount.io.readers.slices import read_axes, sequences
 
 LONGEST_GAP = 50
 _MARKER = re.compile(r"(?i)(?<![a-z])(?:cd|ck|krt|il-?)$")  # CD3, CD4 and CD8 are stains, and no series

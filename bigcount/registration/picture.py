@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin
 
 from bigcount.errors import BigcountError
-from bigcount.geometry import show
-from bigcount.io.stamps import digest, stat_files
-from bigcount.io.volume import refusing_damage
+from bigcount.io.image import digest_states, stat_files
+from bigcount.io.volume import read_errors
 from bigcount.registration.section import RGB, Read, Section, Size, area_average
+from bigcount.text import show
 
 PNG, JPEG = b"\x89PNG", b"\xff\xd8\xff"
 MOST_PIXELS = 2**28
@@ -57,7 +57,7 @@ class Picture(Section):
         return (pixels.swapaxes(1, 2) if swapped else pixels)[:, ::down, ::across]
 
     def _decode(self, shrink: int) -> NDArray[Any]:
-        with refusing_damage(str(self.path)), _open(self.path) as image:
+        with read_errors(str(self.path)), _open(self.path) as image:
             if self.dtype.itemsize == 2:  # Pillow keeps only 8 bits of a colour
                 pixels = imagecodecs.png_decode(self.path.read_bytes())
             elif self.is_labels and image.mode == "P":
@@ -88,7 +88,7 @@ def read_picture(path: Path, is_labels: bool) -> Picture:
         )
     place = path.resolve()
     dtype, channels = np.dtype(np.uint16 if is_deep else np.uint8), RGB if is_colour else (None,)
-    stamp = digest(is_labels, stat_files([str(place)]))
+    stamp = digest_states(is_labels, stat_files([str(place)]))
     return Picture(path.name, shape, dtype, channels, stamp, (None,) * 3, shape, place, turn, is_labels)
 
 

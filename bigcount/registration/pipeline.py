@@ -12,20 +12,31 @@ from distributed import Client
 from bigcount.blockwise.cluster import Cluster
 from bigcount.blockwise.run import WAIT_SECONDS
 from bigcount.errors import BigcountError
-from bigcount.geometry import PerAxis, per_axis, show
+from bigcount.geometry import PerAxis, per_axis
+from bigcount.io.output import (
+    REGISTRATION,
+    REPORT,
+    SECTIONS,
+    SUMMARY,
+    TRANSFORMS,
+    VOLUME,
+    OutputFolder,
+    local_path,
+    summary_text,
+)
 from bigcount.io.remote import without_credentials
-from bigcount.io.results import REPORT, SUMMARY, claim, summary_text
 from bigcount.io.tables import write_sheet
+from bigcount.progress import Progress
 from bigcount.registration.alignment import Alignment, Settings
 from bigcount.registration.content import Content, stated_spacing
 from bigcount.registration.estimation.pipeline import estimate
-from bigcount.registration.folder import TABLE, VOLUME, as_local, check_folder, publish
 from bigcount.registration.report import render_report
-from bigcount.registration.saved import TRANSFORMS, Saved
+from bigcount.registration.saved import Saved
 from bigcount.registration.side_views import side_views
 from bigcount.registration.stack import Stack, open_stack
 from bigcount.registration.summary import announce_flags, announce_input, summarise, tabulate
 from bigcount.registration.warping import forget, require_shared, warp_stack
+from bigcount.text import show
 
 logger = logging.getLogger("bigcount")
 
@@ -58,7 +69,7 @@ def register(
     scheduler: str | os.PathLike[str] | None = None,
     client: Client | None = None,
     wait: float = WAIT_SECONDS,
-    progress: bool = False,
+    progress: Progress = False,
 ) -> Registration:
     """Rebuild a volume from serial sections.
 
@@ -99,14 +110,15 @@ def register(
         Cluster(device, workers, scheduler, client, wait),
     )
     given_um = None if spacing is None else per_axis("--spacing", spacing)
-    path, stack = as_local(out), open_stack(sections, reference)
+    path, stack = local_path(out), open_stack(sections, reference)
     if sum(map(bool, stack.sections)) < 2:
         raise BigcountError("There is only one section; give two or more, each in a file or a plane of its own.")
     content, spacing_um = Content.of(stack.sections), given_um or stated_spacing(stack.sections)
-    check_folder(path, stack.paths)
+    folder = OutputFolder(path, REGISTRATION)
+    folder.check(*stack.paths)
     announce_input(stack, content, spacing_um)
 
-    with claim(path) as output, cluster.start() as runner:
+    with folder.locked() as output, cluster.start() as runner:
         require_shared(runner, output.work)
         alignment = estimate(runner, stack, settings, device=device, work=output.work, progress=progress)
         saved = _to_save(stack, alignment, spacing_um)
@@ -117,12 +129,12 @@ def register(
         inputs = {"input": _name(sections), "reference": _name(reference)}
         summary = summarise(inputs, settings, device, saved, content, warped)
 
-        drafts = {name: output.work / f"{name}.partial" for name in (TRANSFORMS, TABLE, REPORT, SUMMARY)}
+        drafts = {name: output.work / f"{name}.partial" for name in (TRANSFORMS, SECTIONS, REPORT, SUMMARY)}
         drafts[TRANSFORMS].write_bytes(saved.to_bytes())
-        write_sheet(drafts[TABLE], rows)
+        write_sheet(drafts[SECTIONS], rows)
         drafts[REPORT].write_text(render_report(summary, rows, views), encoding="utf-8")
         drafts[SUMMARY].write_text(summary_text(summary))
-        publish(output, drafts | {VOLUME: warped.pyramid.folder})
+        output.write(drafts | {VOLUME: warped.pyramid.folder})
         forget(output.work)
     return Registration(path, path / VOLUME, alignment, pd.DataFrame(rows, dtype=object).infer_objects(), summary)
 

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from bigcount.geometry import show
 from bigcount.registration.side_views import SideView
 from bigcount.registration.summary import MEANINGS, Row, show_spacing
-from bigcount.report.charts import HELPERS, Chart, Line, line_chart
-from bigcount.report.page import image_url, render_page
+from bigcount.report.page import HELPERS, Chart, Line, image_url, line_chart, render_page
+from bigcount.text import show
 
 #: The least and the most height of a side view, as a share of its width.
 _PROPORTIONS = (0.25, 1.2)

@@ -10,12 +10,12 @@ import numpy as np
 import safetensors.numpy
 
 from bigcount.errors import BigcountError
-from bigcount.io.volume import refusing_damage
+from bigcount.io.output import TRANSFORMS
+from bigcount.io.volume import read_errors
 from bigcount.registration.alignment import Alignment, Placement
 from bigcount.registration.section import Size
 from bigcount.registration.transform import Transform
 
-TRANSFORMS = "transforms.safetensors"
 FORMAT_VERSION = 1
 _KEY = "bigcount.transforms"
 FIGURES = ("correlation_before", "correlation", "reference_nmi")
@@ -59,7 +59,7 @@ def load(out: str | os.PathLike[str]) -> Saved:
     path = Path(out) if Path(out).is_file() else Path(out) / TRANSFORMS
     if not path.is_file():
         raise BigcountError(f"{out} holds no {TRANSFORMS}; give the folder that `bigcount register` wrote.")
-    with refusing_damage(str(path)), safetensors.safe_open(path, "numpy") as file:
+    with read_errors(str(path)), safetensors.safe_open(path, "numpy") as file:
         if _KEY not in (file.metadata() or {}):
             raise BigcountError(f"{path} holds no transforms; give the folder that `bigcount register` wrote.")
         about = json.loads(file.metadata()[_KEY])

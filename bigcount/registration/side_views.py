@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from bigcount.blockwise.run import Runner
-from bigcount.io.ome_writer import Pyramid
+from bigcount.io.ome_zarr import Pyramid
 from bigcount.registration.alignment import Alignment
 from bigcount.registration.content import Content
 from bigcount.registration.section import Section, Size

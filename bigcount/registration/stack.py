@@ -9,16 +9,16 @@ from typing import Any
 import zarr
 
 from bigcount.errors import BigcountError
-from bigcount.geometry import show
-from bigcount.io.formats import find_reader, is_foreign, is_named_as_image
+from bigcount.io.readers import find_reader, is_foreign, is_named_as_image
+from bigcount.io.readers.tiff import read_tiff
+from bigcount.io.readers.zarr import is_zarr
 from bigcount.io.remote import is_url
-from bigcount.io.tiff_reader import read_tiff
-from bigcount.io.volume import refusing_damage
-from bigcount.io.zarr_reader import is_zarr
+from bigcount.io.volume import read_errors
 from bigcount.registration.numbering import pair, put_in_order, with_gaps
 from bigcount.registration.picture import JPEG, PNG, read_picture
 from bigcount.registration.section import Section
 from bigcount.registration.stored import read_array, read_tiff_section, read_volume
+from bigcount.text import show
 
 __all__ = ["Section", "Stack", "open_stack"]
 
@@ -65,7 +65,7 @@ def _list_folder(given: Any) -> list[Path] | None:
     """Return a folder's images in order, or None if this is no folder of them."""
     if not _is_path(given) or not (folder := Path(given)).is_dir() or is_zarr(folder):
         return None
-    with refusing_damage(str(folder)):
+    with read_errors(str(folder)):
         files = [path for path in folder.iterdir() if not (path.name.startswith(".") or path.is_dir())]
         # What is only named as an image is listed to be refused, or the stack would lack a section unnoticed.
         images = [path for path in files if _is_named_as_image(path) or _is_picture(path) or _is_tiff(path)]
@@ -119,7 +119,7 @@ def _open_image(given: Any, name: str, is_labels: bool) -> Section | None:
         return read_array(name, given)
     if not (path := Path(given)).exists():
         raise BigcountError(f"{path} does not exist; check the path.")
-    with refusing_damage(str(path)):
+    with read_errors(str(path)):
         if read := read_picture if _is_picture(path) else read_tiff_section if _is_tiff(path) else None:
             # A file's name need not be valid Unicode, but one in a table must be.
             return replace(read(path, is_labels), name=path.name.encode(errors="backslashreplace").decode())

@@ -15,16 +15,14 @@ import tifffile
 from numpy.typing import NDArray
 
 from bigcount.errors import BigcountError
-from bigcount.geometry import show
-from bigcount.io.formats import find_reader
-from bigcount.io.image import Image, Index, Level, StoredArray, to_micrometres
-from bigcount.io.planes import to_axes
+from bigcount.io.image import Image, Index, Level, StoredArray, digest_states, to_micrometres
+from bigcount.io.readers import find_reader
+from bigcount.io.readers.planes import to_axes
+from bigcount.io.readers.tiff import PagedTiff, raising_complaints, read_tiff
 from bigcount.io.sources import open_source
-from bigcount.io.stamps import digest
-from bigcount.io.tiff_pages import PagedTiff, raising_complaints
-from bigcount.io.tiff_reader import read_tiff
-from bigcount.io.volume import refusing_damage
+from bigcount.io.volume import read_errors
 from bigcount.registration.section import RGB, Read, Section, Size, area_average
+from bigcount.text import show
 
 MOST_CHANNELS = 64
 #: A pyramid's level may have lost or gained part of a pixel at its edge, so it must be this much finer than needed.
@@ -56,7 +54,7 @@ class Plane(Section):
         return area_average(read, size, len(self.channels), self.chunk[0], shape)
 
     def _read(self, array: Any, ys: slice, xs: slice) -> NDArray[Any]:
-        with refusing_damage(self.title):
+        with read_errors(self.title):
             pixels = array[_index(array.shape, self.axes, self.z, ys, xs)]
             pixels = pixels if isinstance(pixels, np.ndarray) else pixels.compute(scheduler="synchronous")
         order = [axis for axis in self.axes if axis in "cyx"]
@@ -103,7 +101,7 @@ def read_volume(source: Any) -> list[Plane]:
     opened = open_source(source)
     if opened.scenes[1:]:
         raise BigcountError(f"{opened.name} holds several stacks; save one with `bigcount convert` and --scene.")
-    with refusing_damage(opened.name):
+    with read_errors(opened.name):
         image = opened.scenes[0].open()
         image = replace(image, levels=image.levels[image.level :])
         shape = image.levels[0].array.shape
@@ -120,7 +118,7 @@ def read_volume(source: Any) -> list[Plane]:
 
 def _unequal_pages(path: Path) -> list[Plane]:
     """Return a section for each page of a plain TIFF whose pages do not make one array."""
-    with refusing_damage(str(path)), raising_complaints(), tifffile.TiffFile(path) as tiff:
+    with read_errors(str(path)), raising_complaints(), tifffile.TiffFile(path) as tiff:
         if tiff.is_ome or tiff.is_imagej or tiff.is_lsm:
             return []
         pages = [page.aspage() for page in tiff.pages]
@@ -168,9 +166,9 @@ def _plane(name: str, title: str, image: Image, z: int) -> Plane:
 def _stamp(array: Any, whole: Index) -> str:
     if isinstance(array, np.ndarray):
         pixels = hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
-        return digest((array.shape, array.dtype.str, pixels), [])
+        return digest_states((array.shape, array.dtype.str, pixels), [])
     entries = array.narrow(whole).listing(whole) if isinstance(array, StoredArray) else None
-    return uuid.uuid4().hex if entries is None else digest(whole, entries)
+    return uuid.uuid4().hex if entries is None else digest_states(whole, entries)
 
 
 def _along(values: Sequence[int], axes: str, wanted: str) -> list[int]:

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import bigcount
-from bigcount.geometry import show
 from bigcount.registration.alignment import Settings
 from bigcount.registration.content import Content
 from bigcount.registration.numbering import few
 from bigcount.registration.saved import FIGURES, FORMAT_VERSION, Saved, figures
 from bigcount.registration.stack import Stack
 from bigcount.registration.warping import Warped
+from bigcount.text import show
 
 Row = dict[str, Any]
 

@@ -15,17 +15,17 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from bigcount.blockwise.journal import Journal
+from bigcount.blockwise.checkpoint import Journal
+from bigcount.blockwise.pyramid import write_onward
 from bigcount.blockwise.run import Runner
+from bigcount.blockwise.staging import is_shared, shared_disk_errors
 from bigcount.blockwise.task import release
-from bigcount.converting.copying import write_onward
-from bigcount.converting.display import Window, omero
-from bigcount.converting.pyramid import plan_plane_levels, shrink_box
-from bigcount.converting.scratch import discard, is_shared, seeing
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, as_lengths
-from bigcount.io import ome_writer
-from bigcount.io.ome_writer import Pyramid
+from bigcount.io import ome_zarr as ome_writer
+from bigcount.io.ome_zarr import ContrastLimits, Pyramid, omero, plan_plane_levels, shrink_box
+from bigcount.io.output import discard
+from bigcount.progress import Progress
 from bigcount.registration.content import Content
 from bigcount.registration.resample import background, blend, resample
 from bigcount.registration.saved import Saved
@@ -61,7 +61,7 @@ def require_shared(runner: Runner, work: Path) -> None:
 
 
 def warp_stack(
-    runner: Runner, sections: Sequence[Section | None], saved: Saved, content: Content, work: Path, progress: bool
+    runner: Runner, sections: Sequence[Section | None], saved: Saved, content: Content, work: Path, progress: Progress
 ) -> Warped:
     """Write the volume under ``work``, going on from a run that had the same sections and transforms."""
     stamps = [section and section.stamp for section in sections]
@@ -73,7 +73,7 @@ def warp_stack(
         discard(folder)
         ome_writer.create_levels(pyramid)
 
-    windows, pixels = [Window()] * len(content.channels), Box.of(pyramid.levels[0].shape).size
+    windows, pixels = [ContrastLimits()] * len(content.channels), Box.of(pyramid.levels[0].shape).size
     tiles = reused = 0
     with (
         contextlib.closing(Journal(folder / "journal")) as journal,
@@ -91,7 +91,7 @@ def warp_stack(
                     yield tile
 
         def finish(tile: _Tile, payload: bytes) -> None:
-            windows[:] = [old | Window(*new) for old, new in zip(windows, json.loads(payload), strict=True)]
+            windows[:] = [old | ContrastLimits(*new) for old, new in zip(windows, json.loads(payload), strict=True)]
             bar.update(tile.box.size)
 
         for tile, (stamp, payload) in runner.each(functools.partial(_write, pyramid, content), unfinished()):
@@ -141,13 +141,13 @@ def _tiles(sections: Sequence[Section | None], saved: Saved, pyramid: Pyramid) -
 def _write(pyramid: Pyramid, content: Content, tile: _Tile) -> tuple[bytes, bytes]:
     """Write a tile at every level. Return the stamp of its files, and its channels' windows."""
     warps = [_warper(*source, content) for source in tile.sources]
-    windows = [Window()] * len(content.channels)
+    windows = [ContrastLimits()] * len(content.channels)
     for shard in tile.box.split(pyramid.levels[0].shard) if warps else ():
         first, *second = (warp(shard) for warp in warps)
         for channel, pixels in enumerate(first):
             voxels = (blend(pixels, second[0][channel], tile.share) if second else pixels)[None]
-            windows[channel] |= Window.of(voxels)
-            with seeing(pyramid.folder):
+            windows[channel] |= ContrastLimits.of(voxels)
+            with shared_disk_errors(pyramid.folder):
                 write_onward(pyramid, 0, (channel,) if pyramid.leading else (), shard, voxels)
     return _files_stamp(pyramid, tile.box), json.dumps(list(map(dataclasses.astuple, windows))).encode()
 
@@ -173,14 +173,16 @@ def _files_stamp(pyramid: Pyramid, box: Box) -> bytes:
     return hashlib.sha256(repr([path.exists() and path.stat().st_size for path in paths]).encode()).digest()
 
 
-def _describe(pyramid: Pyramid, content: Content, spacing_um: Sequence[float | None], windows: list[Window]) -> None:
+def _describe(
+    pyramid: Pyramid, content: Content, spacing_um: Sequence[float | None], windows: list[ContrastLimits]
+) -> None:
     placement = ome_writer.Placement(as_lengths(size or 1 for size in spacing_um), tuple(map(bool, spacing_um)))
     ome: dict[str, Any]
     if content.is_labels:
         ome = ome_writer.multiscales(pyramid, placement, "labels", "nearest") | {"image-label": {}}
     else:
         if content.is_colour:  # one range from zero, or the hues would change
-            windows = [Window(0, 0, *[max(window.most for window in windows[:3])] * 2)] * 3 + windows[3:]
+            windows = [ContrastLimits(0, 0, *[max(window.most for window in windows[:3])] * 2)] * 3 + windows[3:]
         shown = omero(content.channels, windows, content.dtype)
         for index, channel in enumerate(shown["omero"]["channels"] if content.is_colour else ()):
             channel |= {"color": _PRIMARIES[index]} if index < len(_PRIMARIES) else {"active": False}

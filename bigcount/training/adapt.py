@@ -15,13 +15,14 @@ from torch.utils.data import Dataset
 
 from bigcount.backend import choose_device, get_backend
 from bigcount.counting.components import find_cores
-from bigcount.counting.scale import regrid
 from bigcount.errors import BigcountError
-from bigcount.evaluation.rules import score_centres
+from bigcount.evaluation.matching import score_centres
 from bigcount.geometry import Box, PerAxis
-from bigcount.io.atomic import require_new, require_outside
+from bigcount.io.output import require_new, require_outside
 from bigcount.io.sources import open_volume
-from bigcount.networks.weights import Generator, Settings, load_model, read_tensors, save_model
+from bigcount.networks.counting_gan import Generator, load_generator, save_model
+from bigcount.networks.model import ModelConfig, load_model, read_tensors
+from bigcount.resample import regrid
 from bigcount.training.gan import CountingGan
 from bigcount.training.loop import Running, checkpoint_of, fit
 from bigcount.training.painter import KIND, Painter, nuclei_like
@@ -75,10 +76,10 @@ def adapt(
     elif read_tensors(painter_path, KIND)[1]["recipe"] != painted_by:
         raise BigcountError(f"{painter_path} is from a run with other options; repeat those, or choose another -o.")
 
-    rng, settings = np.random.default_rng([seed, 1]), shipped.settings
+    rng, settings = np.random.default_rng([seed, 1]), shipped.config
     painted = _paint_pairs(rng, Painter.load(painter_path).to(chosen), _PAIRING * 60 * minutes)
     held_out = [painted[:_HELD_OUT], [random_patch(rng, _TUNE.side, settings.diameter) for _ in range(3 * _HELD_OUT)]]
-    before = np.array([_f1(shipped.generator, settings, pairs) for pairs in held_out])
+    before = np.array([_f1(load_generator(shipped), settings, pairs) for pairs in held_out])
     if before[0] < _LEAST_F1:
         raise BigcountError(
             f"The SpCycleGAN does not paint nuclei where its masks have them (F1 {before[0]:.2f}), so no model was "
@@ -87,7 +88,7 @@ def adapt(
 
     logger.info("Tuning    the counter on %d painted pairs", len(painted) - _HELD_OUT)
     gan = CountingGan(settings, replace(_TUNE, seed=seed), chosen)
-    gan.generator.load_state_dict(shipped.generator.state_dict())
+    gan.generator.load_state_dict(load_generator(shipped).state_dict())
     run = asdict(gan.recipe) | {"adapted_from": shipped.sha256, "spcyclegan": painted_by}
     batches = _Mixed(painted[_HELD_OUT:], gan.recipe, settings)
     fit(gan, batches, checkpoint_of(out), run, steps=_TUNE.steps, seconds=_TUNING * 60 * minutes, running=running)
@@ -96,7 +97,8 @@ def adapt(
         logger.info("F1        %.3f before and %.3f after, on %s volumes that it did not train on", old, new, kind)
     if (after < before - _LARGEST_LOSS_OF_F1).any():
         raise BigcountError("Tuning made the counter worse, so no model was written; count with the shipped one.")
-    save_model(out, gan.generator, settings, run, round_to_integers(gan.generator, [batches], round(8 * minutes)))
+    integer = round_to_integers(gan.generator, [batches], round(8 * minutes))
+    save_model(out, gan.generator, settings, run, integer.to_tensors() if integer else {})
     checkpoint_of(out).unlink()
 
 
@@ -121,7 +123,7 @@ class _Mixed(Dataset[list[Tensor]]):
 
     painted: list[Patch]
     recipe: Recipe
-    settings: Settings
+    settings: ModelConfig
 
     def __getitem__(self, index: int) -> list[Tensor]:
         rng, half = np.random.default_rng([self.recipe.seed, index, 2]), self.recipe.batch // 2
@@ -133,7 +135,7 @@ class _Mixed(Dataset[list[Tensor]]):
 
 
 @torch.no_grad()
-def _f1(generator: Generator, settings: Settings, patches: list[Patch]) -> float:
+def _f1(generator: Generator, settings: ModelConfig, patches: list[Patch]) -> float:
     """Match the cores of the generator's distance maps with those of the true ones."""
     rng = np.random.default_rng(0)
     images, truths, *_ = stack([patch.example(rng, settings) for patch in patches])
@@ -141,7 +143,7 @@ def _f1(generator: Generator, settings: Settings, patches: list[Patch]) -> float
     return score_centres(found, true, None, np.full(3, settings.diameter)).f1 or 0.0
 
 
-def _cores(maps: Tensor, settings: Settings) -> NDArray[np.float64]:
+def _cores(maps: Tensor, settings: ModelConfig) -> NDArray[np.float64]:
     """Return the centres of the cores in distance maps that stand on top of each other, with a gap."""
     distance = functional.pad(maps, (0, 0, 0, 0, 0, 8)).flatten(0, 1).clamp(min=0).mul(255).byte().numpy()
     whole = Box.of(distance.shape)

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from bigcount.backend import choose_device, get_backend
-from bigcount.io.atomic import require_new
-from bigcount.networks.weights import PAPER, Settings, save_model
+from bigcount.io.output import require_new
+from bigcount.networks.counting_gan import save_model
+from bigcount.networks.model import PAPER, ModelConfig
 from bigcount.training.cubes import Cubes
 from bigcount.training.gan import CountingGan
 from bigcount.training.loop import Running, checkpoint_of, fit, sha256_of
@@ -27,7 +28,7 @@ def train_counter(
     out: str | Path,
     recipe: Recipe = Recipe(),
     *,
-    settings: Settings | None = None,
+    settings: ModelConfig | None = None,
     pairs: str | Path | None = None,
     device: str = "auto",
     running: Running = Running(),
@@ -47,7 +48,7 @@ def train_counter(
     out, chosen = Path(out), choose_device(device)
     require_new(out)
     raw = recipe.content == "squared"
-    settings, described = settings or (PAPER if raw else Settings()), asdict(recipe)
+    settings, described = settings or (PAPER if raw else ModelConfig()), asdict(recipe)
     simulated = Batches(recipe.seed, recipe.batch, recipe.side, settings)
     batches: Dataset[list[Tensor]] = simulated
     if pairs is not None:
@@ -62,5 +63,5 @@ def train_counter(
     fit(gan, batches, checkpoint_of(out), run, steps=recipe.steps, running=running)
     # Stored pairs may lack the brightest and dimmest nuclei, for which the integers must leave room.
     integer = round_to_integers(gan.generator, [batches, simulated], recipe.steps // _STEPS_PER_EXAMPLE)
-    save_model(out, gan.generator, settings, described, integer)
+    save_model(out, gan.generator, settings, described, integer.to_tensors() if integer else {})
     checkpoint_of(out).unlink()

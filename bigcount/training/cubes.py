@@ -8,10 +8,10 @@ from scipy import ndimage
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from bigcount.counting.scale import Scale, regrid
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, as_shape
-from bigcount.networks.weights import Settings
+from bigcount.networks.model import ModelConfig
+from bigcount.resample import Resampling, regrid
 from bigcount.training.patches import Patch, stack
 from bigcount.training.recipe import Recipe
 from bigcount.training.synth import Pair
@@ -20,7 +20,7 @@ from bigcount.training.synth import Pair
 class Cubes(Dataset[list[Tensor]]):
     """An endless series of batches that meets each cube once an epoch, in an order that follows from the seed."""
 
-    def __init__(self, pairs: Iterable[Pair], diameter: float, settings: Settings, recipe: Recipe) -> None:
+    def __init__(self, pairs: Iterable[Pair], diameter: float, settings: ModelConfig, recipe: Recipe) -> None:
         self.settings, self.recipe = settings, recipe
         self.cubes = [cube for pair in pairs for cube in _cut(pair, diameter, settings.diameter, recipe)]
         if not self.cubes:
@@ -38,7 +38,7 @@ class Cubes(Dataset[list[Tensor]]):
 
 
 def _cut(pair: Pair, diameter: float, model_diameter: float, recipe: Recipe) -> Iterator[Patch]:
-    scale = Scale.fit(as_shape(pair.image.shape), (diameter,) * 3, model_diameter)
+    scale = Resampling.fit(as_shape(pair.image.shape), (diameter,) * 3, model_diameter)
     whole, ids = Box.of(scale.model_shape), np.arange(pair.labels.max() + 1)
     if min(whole.shape) < recipe.side:
         least = math.ceil(recipe.side * diameter / model_diameter)

@@ -6,9 +6,8 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss, smooth_l1_loss, softplus
 
 from bigcount.backend import Device
-from bigcount.networks.discriminator import Discriminator
-from bigcount.networks.generator import Maps, channels_last
-from bigcount.networks.weights import Settings
+from bigcount.networks.counting_gan import Discriminator, Maps, build_generator, channels_last
+from bigcount.networks.model import ModelConfig
 from bigcount.training.loop import Trainer
 from bigcount.training.muon import Muon
 from bigcount.training.recipe import Recipe
@@ -21,11 +20,11 @@ _HAS_BFLOAT16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))  # other p
 
 
 class CountingGan(Trainer):
-    def __init__(self, settings: Settings, recipe: Recipe, device: Device) -> None:
+    def __init__(self, settings: ModelConfig, recipe: Recipe, device: Device) -> None:
         self.recipe, self.device = recipe, device
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(recipe.seed)
-            self.generator = channels_last(settings.build()).to(device)
+            self.generator = channels_last(build_generator(settings)).to(device)
             self.discriminator = Discriminator(recipe.judged_side).to(device)
         self.networks = nn.ModuleDict({"generator": self.generator, "discriminator": self.discriminator})
 

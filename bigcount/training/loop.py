@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from bigcount.errors import BigcountError
-from bigcount.networks.weights import diverged, read_tensors, write_tensors
+from bigcount.networks.model import diverged, read_tensors, write_tensors
+from bigcount.progress import Progress
 
 History = dict[str, list[float]]  #: each loss at every step
 logger = logging.getLogger("bigcount")
@@ -61,7 +62,7 @@ class Running:
 
     workers: int = 0  #: processes that prepare batches; with 0 this one does
     checkpoint_every: int = 100
-    progress: bool = False
+    progress: Progress = False
 
 
 def checkpoint_of(out: Path) -> Path:
@@ -94,7 +95,8 @@ def fit(
     history: History = defaultdict(list)
     done, spent = 0, 0.0
     if checkpoint.exists():
-        tensors, header = read_tensors(checkpoint, "checkpoint")
+        arrays, header = read_tensors(checkpoint, "checkpoint")
+        tensors = {name: torch.tensor(array) for name, array in arrays.items()}
         if header["run"] != run:
             raise BigcountError(f"{checkpoint} is from a run with other options; repeat those, or choose another -o.")
         trainer.restore(tensors)

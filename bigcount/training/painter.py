@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bigcount.counting.intensity import Intensity
-from bigcount.counting.scale import Scale, regrid
 from bigcount.geometry import Shape, as_shape
+from bigcount.networks.model import Intensity, not_usable, read_tensors, write_tensors
 from bigcount.networks.spcyclegan import ResNet, Size
-from bigcount.networks.weights import not_usable, read_tensors, write_tensors
+from bigcount.resample import Resampling, regrid
 from bigcount.synthetic.fields import Field, blur, log_uniform
 from bigcount.synthetic.optics import Optics, photograph
 from bigcount.synthetic.placement import Packing, place_up_to
@@ -53,7 +52,7 @@ def sketch(rng: np.random.Generator, nuclei: Nuclei, diameter: float, specimen: 
         shot_noise=0,
     )
     shade = photograph(rng, stain(rng, nuclei, diameter, Stain(variation=0.3, cytoplasm=0)), diameter, optics)
-    shape = Scale.fit(as_shape(shade.shape), (diameter,) * 3, specimen.diameter).model_shape
+    shape = Resampling.fit(as_shape(shade.shape), (diameter,) * 3, specimen.diameter).model_shape
     soft = blur((nuclei.depth > 0).astype(np.float32), (specimen.blur_z * diameter, 0, 0))
     mask, shaded = (torch.from_numpy(regrid(field, shape)) for field in (soft, shade))
     return torch.stack([mask, Intensity(0, 1).apply(shaded)], dim=1)
@@ -98,7 +97,8 @@ class Painter(nn.Module):
 
     @classmethod
     def load(cls, path: Path) -> Painter:
-        tensors, header = read_tensors(path, KIND)
+        arrays, header = read_tensors(path, KIND)
+        tensors = {name: torch.tensor(array) for name, array in arrays.items()}
         try:
             painter = cls(Size(**header["size"]), Specimen(**header["specimen"]))
             painter.load_state_dict(tensors)

@@ -15,12 +15,11 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from bigcount.backend import get_backend
-from bigcount.counting.intensity import Intensity
 from bigcount.counting.lighting import Lighting
-from bigcount.counting.scale import regrid
 from bigcount.geometry import Box, as_lengths, as_shape
-from bigcount.networks.generator import fold
-from bigcount.networks.weights import Settings
+from bigcount.networks.counting_gan import fold
+from bigcount.networks.model import Intensity, ModelConfig
+from bigcount.resample import regrid
 from bigcount.synthetic.fields import Field, log_uniform
 from bigcount.synthetic.optics import Optics, photograph
 from bigcount.synthetic.placement import place
@@ -85,7 +84,7 @@ class Patch:
         centres, sizes = ellipsoids.centres - trim, np.c_[ellipsoids.extents, widths] / diameter
         return cls.of(image, _with_ridges(nuclei)[inner], nuclei.owner[inner], centres, sizes, glow)
 
-    def example(self, rng: np.random.Generator, settings: Settings) -> list[Tensor]:
+    def example(self, rng: np.random.Generator, settings: ModelConfig) -> list[Tensor]:
         """Return the generator's input, the three maps of ``depth`` and the votes: turned at random, in any light."""
         # A typical nucleus's contrast comes from a whole volume, of which this may be a dim or a bright part.
         contrast = math.exp(rng.triangular(-1, 0, 1.3) if rng.random() < 0.89 else rng.uniform(1, 2.6))
@@ -147,7 +146,7 @@ class Batches(Dataset[list[Tensor]]):
     seed: int
     patches: int
     side: int
-    settings: Settings
+    settings: ModelConfig
 
     def __getitem__(self, index: int) -> list[Tensor]:
         rng = np.random.default_rng([self.seed, index, 1])

@@ -15,9 +15,9 @@ from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torch.utils.data import Dataset
 
-from bigcount.networks.generator import CELL, HEADS, INPUT_UNIT, OUTPUT_ZERO, VotingGenerator
-from bigcount.networks.integer import LARGEST_WEIGHT, IntegerGenerator, Layer, fold_bytes
-from bigcount.networks.weights import Generator
+from bigcount.networks.counting_gan import Generator, VotingGenerator
+from bigcount.networks.integer import IntegerGenerator, Layer, fold_bytes
+from bigcount.networks.layers import CELL, HEADS, INPUT_UNIT, LARGEST_WEIGHT, OUTPUT_ZERO
 
 _MOST_EXAMPLES = 128
 _HEADROOM = 1.15  # a channel's range, over what the examples reach

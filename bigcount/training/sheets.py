@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
-from bigcount.io.atomic import replacing
+from bigcount.io.output import replacing
 from bigcount.training.cycle import CycleGan, Unpaired
 from bigcount.training.loop import History
 

@@ -9,10 +9,10 @@ from typing import Any
 from bigcount.backend import Device, choose_device
 from bigcount.errors import BigcountError
 from bigcount.geometry import PerAxis
-from bigcount.io.atomic import require_new, require_outside
+from bigcount.io.output import require_new, require_outside
 from bigcount.io.sources import open_volume
+from bigcount.networks.model import load_model
 from bigcount.networks.spcyclegan import SIZES, Size
-from bigcount.networks.weights import load_model
 from bigcount.training.cycle import CycleGan, Unpaired
 from bigcount.training.loop import Running, checkpoint_of, fit, sha256_of
 from bigcount.training.recipe import CycleRecipe

@@ -13,18 +13,19 @@ from torch import Tensor
 
 from bigcount.backend import get_backend
 from bigcount.blockwise.cluster import Cluster
-from bigcount.blockwise.run import Reader
-from bigcount.counting.calibrate import calibrate
-from bigcount.counting.detections import Sampler
-from bigcount.counting.diameter import find_diameter
-from bigcount.counting.options import choose_spacing, show_diameter
-from bigcount.counting.scale import Scale, read_resampled
+from bigcount.counting.calibration.contrast import sample_nuclei
+from bigcount.counting.calibration.detections import Sampler
+from bigcount.counting.calibration.diameter import find_diameter, sampler_for
+from bigcount.counting.options import log_diameter
 from bigcount.errors import BigcountError
-from bigcount.geometry import Box, Lengths, PerAxis, Shape, as_lengths, as_shape, show
+from bigcount.geometry import Box, Lengths, PerAxis, Reader, Shape, as_lengths, as_shape
 from bigcount.io.sources import open_volume
 from bigcount.io.volume import Volume
-from bigcount.networks.weights import Model
+from bigcount.networks.model import Model
+from bigcount.progress import Progress
+from bigcount.resample import Resampling, read_resampled
 from bigcount.synthetic.fields import Field, blur
+from bigcount.text import show
 
 _MOST_SUBVOLUMES = 16
 _DEPTH = 48  # of a subvolume, in model voxels
@@ -68,27 +69,27 @@ def pick_subvolumes(
     *,
     diameter: PerAxis | None = None,
     spacing: PerAxis | None = None,
-    progress: bool = False,
+    progress: Progress = False,
 ) -> Sample:
     """Take the boxes, up to ``side`` model voxels wide, in which the calibration met most nuclei."""
-    spacing_um = choose_spacing(volume, spacing)
+    volume = volume.with_spacing(spacing)
     too_empty = f"{volume.name} is too empty to learn from"
     with Cluster("cpu").start() as runner:
-        lengths = find_diameter(runner, volume, model, spacing_um, progress=progress) if diameter is None else diameter
-        diameter_voxels = show_diameter(volume, spacing_um, lengths, estimated=diameter is None)[1]
+        lengths = find_diameter(sampler_for(runner, volume, model), progress=progress) if diameter is None else diameter
+        diameter_voxels = log_diameter(volume, lengths, is_estimated=diameter is None)
         extent = np.divide(volume.shape, diameter_voxels)
         if (extent < _LEAST_EXTENT).any():
             raise BigcountError(
                 f"{volume.name} is too small to learn from: it spans {show(extent.round(1))} nuclei and needs "
                 f"{show(_LEAST_EXTENT)}; give a larger volume, or check --diameter."
             )
-        if not (calibration := calibrate(Sampler(runner, volume, model), diameter_voxels, lambda _: None)):
+        if not (calibration := sample_nuclei(Sampler(runner, volume, model), diameter_voxels, lambda _: None)):
             raise BigcountError(f"{too_empty}: nothing stands out from its noise; check --channel and --diameter.")
-        scale = Scale.fit(volume.shape, diameter_voxels, model.settings.diameter)
+        scale = Resampling.fit(volume.shape, diameter_voxels, model.config.diameter)
         boxes = _busiest(calibration.found["place"] / scale.step, (_DEPTH, side, side), scale.model_shape)
         pieces = ((box, [scale.source(box)]) for box in boxes)
         images = dict(runner.map(volume, functools.partial(_read, scale), pieces))
-        trial = replace(calibration.trial, diameter=as_lengths([model.settings.diameter] * 3), blanks=())
+        trial = replace(calibration.trial, diameter=as_lengths([model.config.diameter] * 3), blanks=())
         found = (Sampler(runner, open_volume(images[box]), model).run([Box.of(box.shape)], [trial]) for box in boxes)
         centres = {box: each["place"] + box.start for box, (each,) in zip(boxes, found, strict=True)}
 
@@ -107,11 +108,11 @@ def pick_subvolumes(
             "give a volume with more, or check --channel and --diameter."
         )
     logger.info("Learning  from %d subvolumes with about %d nuclei", len(subvolumes), len(places))
-    apart = np.median(cKDTree(places).query(places, 2)[0][:, 1]) / model.settings.diameter
+    apart = np.median(cKDTree(places).query(places, 2)[0][:, 1]) / model.config.diameter
     specimen = Specimen(
-        diameter=model.settings.diameter,
+        diameter=model.config.diameter,
         step=as_lengths(np.maximum(1 / np.array(scale.step), 1)),
-        blur_z=axial_blur([part.slices[:, 0].numpy() for part in subvolumes], model.settings.diameter),
+        blur_z=axial_blur([part.slices[:, 0].numpy() for part in subvolumes], model.config.diameter),
         fill=float(np.clip(0.36 / apart**3, 0.005, 0.5)),  # placed nuclei with this fill lie that far apart
         nuclei_per_voxel=sum(len(part.centres) for part in subvolumes) / (len(subvolumes) * boxes[0].size),
     )
@@ -131,5 +132,5 @@ def _busiest(places: NDArray[np.float64], cell: Shape, shape: Shape) -> list[Box
     return sorted(Box(start, as_shape(start + sides)) for start, _ in starts.most_common(_MOST_SUBVOLUMES))
 
 
-def _read(scale: Scale, box: Box, read: Reader) -> NDArray[np.float32]:
+def _read(scale: Resampling, box: Box, read: Reader) -> NDArray[np.float32]:
     return np.asarray(read_resampled(get_backend("cpu"), read, scale, box))

@@ -18,14 +18,16 @@ from tqdm import tqdm
 from bigcount.backend import Backend, choose_device, get_backend
 from bigcount.blockwise.resources import usable_cores, usable_memory
 from bigcount.errors import BigcountError
-from bigcount.geometry import PerAxis, Shape, as_shape, per_axis, show
-from bigcount.io.atomic import replacing, require_new
+from bigcount.geometry import PerAxis, Shape, as_shape, per_axis
+from bigcount.io.output import replacing, require_new
 from bigcount.io.volume import unreadable
+from bigcount.progress import Progress
 from bigcount.synthetic.optics import Optics, photograph
 from bigcount.synthetic.placement import Packing, place, place_up_to
 from bigcount.synthetic.scene import as_uint16
 from bigcount.synthetic.shapes import draw
 from bigcount.synthetic.stain import Stain, stain
+from bigcount.text import show
 
 if TYPE_CHECKING:
     from bigcount.training.painter import Painter
@@ -55,7 +57,7 @@ def synthesise(
     spcyclegan: str | Path | None = None,
     seed: int = 0,
     device: str = "auto",
-    progress: bool = False,
+    progress: Progress = False,
 ) -> list[int]:
     """Write a folder of pairs, whole or not at all, and return the number of nuclei in each volume.
 

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from bigcount_cli import options
+from bigcount_cli.messages import progress
 
 
 @click.command(context_settings={"show_default": True})
@@ -24,5 +25,5 @@ def adapt(source: str, out: Path, **others: Any) -> None:
     """
     from bigcount.training import adapt, loop
 
-    adapt.adapt(source, out, running=loop.Running(checkpoint_every=250, progress=True), **others)
+    adapt.adapt(source, out, running=loop.Running(checkpoint_every=250, progress=progress()), **others)
     click.echo(out)

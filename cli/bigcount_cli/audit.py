@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+import bigcount
+from bigcount_cli.messages import progress
 from bigcount_cli.options import per_axis
 
 
@@ -28,10 +30,11 @@ def audit(out: Path, marks: str | None, as_json: bool, **options: Any) -> None:
     OUT is the folder of a finished count. The first call writes OUT/audit.html, where you mark false and missed
     nuclei and save your marks. A second call, with --marks, scores them.
     """
-    from bigcount.auditing.pipeline import draw_audit, score_audit
-    from bigcount.io.results import summary_text
+    from bigcount.io.output import summary_text
 
     if marks is not None and any(value is not None for value in options.values()):
         raise click.UsageError("--marks scores the sample as it was drawn; leave out the options that draw one.")
-    result = draw_audit(out, progress=True, **options) if marks is None else score_audit(out, marks)
+    result = (
+        bigcount.draw_audit(out, progress=progress(), **options) if marks is None else bigcount.score_audit(out, marks)
+    )
     click.echo(summary_text(result.summary) if as_json else f"{result}\n", nl=False)

@@ -7,6 +7,7 @@ import click
 
 import bigcount
 from bigcount_cli import options
+from bigcount_cli.messages import progress
 
 
 @click.command()
@@ -18,9 +19,7 @@ from bigcount_cli import options
 )
 @click.option("--channel", metavar="NAME|INDEX", help="Keep only this channel.  [default: all]")
 @options.selection
-@click.option("--workers", type=int, help="Number of threads.  [default: all]")
-@click.option("--scheduler", metavar="ADDRESS|FILE", help="A dask cluster to run on, whose workers all reach OUT.")
-@click.option("--wait", metavar="SECONDS", default=30.0, show_default=True, help="How long to wait for that cluster.")
+@options.cluster
 def convert(source: str, target: str | None, out: str | None, **others: Any) -> None:
     """Copy any input to chunked, multiscale OME-Zarr.
 
@@ -29,5 +28,5 @@ def convert(source: str, target: str | None, out: str | None, **others: Any) -> 
     """
     if not (path := target or out) or (target and out):
         raise click.UsageError(f"Name one output, as in `bigcount convert {source} {Path(source).stem}.ome.zarr`.")
-    done = bigcount.convert(source, path, progress=True, **others)
+    done = bigcount.convert(source, path, progress=progress(), **others)
     click.echo(f"{len(done.images)} image{'s' * (len(done.images) > 1)} in {done.path}")

@@ -1,14 +1,15 @@
 """``bigcount count``"""
 
-import gc
 import json
 from pathlib import Path
 from typing import Any
 
 import click
 
+import bigcount
 from bigcount import BigcountError
 from bigcount_cli import options
+from bigcount_cli.messages import progress
 
 
 @click.command()
@@ -43,11 +44,7 @@ from bigcount_cli import options
     "--block", metavar="Z,Y,X", callback=options.per_axis, help="Input voxels in a task, rounded to whole tiles."
 )
 @options.device
-@click.option("--workers", type=int, help="Number of threads, or of GPUs.  [default: all]")
-@click.option("--scheduler", metavar="ADDRESS|FILE", help="A dask scheduler to run on.  [default: this host alone]")
-@click.option(
-    "--wait", metavar="SECONDS", default=30.0, help="How long to wait for a scheduler or a worker.  [default: 30]"
-)
+@options.cluster
 @click.option("--dry-run", is_flag=True, help="Print the blocks, memory, output size and time, and count nothing.")
 @click.option("--json", "as_json", is_flag=True, help="Print summary.json, or the plan, as JSON.")
 def count(sources: tuple[str, ...], out: Path | None, dry_run: bool, as_json: bool, **others: Any) -> None:
@@ -58,34 +55,27 @@ def count(sources: tuple[str, ...], out: Path | None, dry_run: bool, as_json: bo
     """
     if not (out or dry_run):
         raise click.UsageError("Missing option '-o' / '--out'.")
-    gc.disable()  # what the libraries make as they load lasts, so it need never be searched for cycles
-    try:
-        from bigcount.counting.api import Job
-    finally:
-        gc.freeze()
-        gc.enable()
+    from bigcount.counting.api import count_one_or_all
 
-    job = Job.prepare(sources, out, others | {"progress": True})
+    others |= {"out": out, "progress": progress()}
     if dry_run:
-        plan = job.forecast()
+        plan = bigcount.forecast(*sources, **others)
         click.echo(json.dumps(plan, indent=2) if as_json else _describe(plan))
-    elif len(job.entries) == 1:
-        result = job.count_one()
-        click.echo(json.dumps(result.summary, indent=2) if as_json else f"{result.count} nuclei")
+    elif isinstance(done := count_one_or_all(*sources, **others), bigcount.Result):
+        click.echo(json.dumps(done.summary, indent=2) if as_json else f"{done.count} nuclei")
     else:
-        batch = job.count_each()
-        lines = (f"{row['count']} nuclei in {row['folder']}" for row in batch.rows if not row["error"])
-        click.echo(json.dumps(batch.summaries, indent=2) if as_json else "\n".join(lines))
-        if batch.failures:
+        lines = (f"{row['count']} nuclei in {row['folder']}" for row in done.rows if not row["error"])
+        click.echo(json.dumps(done.summaries, indent=2) if as_json else "\n".join(lines))
+        if done.failures:
             raise BigcountError(
-                f"{batch.failures} of {len(batch.rows)} volumes have no count; {out}/counts.csv says why."
+                f"{done.failures} of {len(done.rows)} volumes have no count; {out}/counts.csv says why."
             )
 
 
 def _describe(plan: dict[str, Any]) -> str:
     from dask.utils import format_time
 
-    from bigcount.geometry import show, show_bytes
+    from bigcount.text import show, show_bytes
 
     free = plan["output_bytes_available"]
     lines = [

@@ -35,7 +35,7 @@ def evaluate(sources: tuple[str, ...], as_json: bool, **options: Any) -> None:
     FOUND and TRUTH are each a results folder of `bigcount count`, a table of points (CSV with columns z, y, x;
     napari CSV; Cell Counter XML) or a label volume (TIFF or zarr).
     """
-    from bigcount.io.results import summary_text
+    from bigcount.io.output import summary_text
 
     evaluation = bigcount.evaluate(*sources, **options)
     click.echo(summary_text(evaluation.summary) if as_json else f"{evaluation}\n", nl=False)

@@ -4,6 +4,8 @@ from typing import Any
 
 import click
 
+import bigcount
+
 
 @click.command()
 @click.argument("results", metavar="OUT", type=click.Path())
@@ -21,6 +23,4 @@ def export(**options: Any) -> None:
 
     OUT is the folder of a finished `bigcount count`.
     """
-    from bigcount.io import exports
-
-    click.echo(exports.export(**options))
+    click.echo(bigcount.export(**options))

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 import click
 
+import bigcount
+
 if TYPE_CHECKING:
-    from bigcount.io.describe import Description
+    from bigcount.io.sources import Description
 
 
 @click.command()
@@ -18,9 +20,7 @@ if TYPE_CHECKING:
 @click.option("--json", "as_json", is_flag=True, help="Print a list with one object for each image.")
 def info(source: str, axes: str | None, as_json: bool) -> None:
     """Show what bigcount sees in a file, a folder or a URL."""
-    from bigcount.io.describe import describe
-
-    images = describe(source, axes=axes)
+    images = bigcount.describe(source, axes=axes)
     if as_json:
         click.echo(json.dumps([image.to_json() for image in images], indent=2))
     else:
@@ -28,8 +28,8 @@ def info(source: str, axes: str | None, as_json: bool) -> None:
 
 
 def _for_people(image: Description) -> str:
-    from bigcount.geometry import show
-    from bigcount.io.channels import list_channels, nuclear_channel
+    from bigcount.io.selection import list_channels, nuclear_channel
+    from bigcount.text import show
 
     nuclear = nuclear_channel(image.channels)
     choice = "choose one with --channel" if nuclear is None else f"{image.channels[nuclear]} will be counted"

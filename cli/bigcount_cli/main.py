@@ -2,13 +2,13 @@
 
 import atexit
 import gc
-import logging
 import signal
 import sys
 
 import click
 
 import bigcount
+from bigcount.errors import running_command
 from bigcount_cli.adapt import adapt
 from bigcount_cli.audit import audit
 from bigcount_cli.convert import convert
@@ -17,6 +17,7 @@ from bigcount_cli.demo import demo
 from bigcount_cli.evaluate import evaluate
 from bigcount_cli.export import export
 from bigcount_cli.info import info
+from bigcount_cli.messages import add_quiet, show_messages
 from bigcount_cli.register import map_points, register, warp
 from bigcount_cli.signals import Terminated, stoppable
 from bigcount_cli.synth import synth
@@ -34,14 +35,21 @@ def cli() -> None:
     """Count the nuclei in 3D fluorescence volumes of any size."""
 
 
+add_quiet(cli)
+
+
 def main() -> None:
+    """Run the command line, and end any mistake or interruption with one sentence."""
     # Importing torch and dask makes many lasting objects. Searching them for cycles again and again,
     # and once more at exit, would take a quarter of the start-up time.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
-    logger = logging.getLogger("bigcount")
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
+    show_messages()
+    with running_command():
+        _run()
+
+
+def _run() -> None:
     try:
         with stoppable():
             cli.main(standalone_mode=False)

@@ -68,6 +68,27 @@ def selection(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def cluster(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that say where to run."""
+    for option in (
+        click.option(
+            "--wait",
+            metavar="SECONDS",
+            default=30.0,
+            show_default=True,
+            help="How long to wait for it, or for a worker.",
+        ),
+        click.option(
+            "--scheduler",
+            metavar="ADDRESS|FILE",
+            help="A dask cluster whose workers all reach the files.  [default: this host]",
+        ),
+        click.option("--workers", type=int, help="Number of threads, or of GPUs.  [default: all]"),
+    ):
+        command = option(command)
+    return command
+
+
 device = click.option(
     "--device", type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False), default="auto", show_default=True
 )

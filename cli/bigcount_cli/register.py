@@ -1,23 +1,13 @@
 """``bigcount register``, and the two commands that use its transforms."""
 
 import json
-from collections.abc import Callable
 from typing import Any
 
 import click
 
 import bigcount
 from bigcount_cli import options
-
-
-def _cluster(command: Callable[..., None]) -> Callable[..., None]:
-    for option in (
-        click.option("--wait", metavar="SECONDS", default=30.0, show_default=True, help="How long to wait for it."),
-        click.option("--scheduler", metavar="ADDRESS|FILE", help="A dask cluster whose workers all reach the files."),
-        click.option("--workers", type=int, help="Number of threads, or of GPUs.  [default: all]"),
-    ):
-        command = option(command)
-    return command
+from bigcount_cli.messages import progress
 
 
 @click.command()
@@ -40,7 +30,7 @@ def _cluster(command: Callable[..., None]) -> Callable[..., None]:
     help="Distance between planes, and the sections' pixel size, in µm.  [default: from the files]",
 )
 @options.device
-@_cluster
+@options.cluster
 @click.option("--json", "as_json", is_flag=True, help="Print summary.json.")
 def register(sections: str, out: str, as_json: bool, **others: Any) -> None:
     """Rebuild a volume from serial sections.
@@ -50,7 +40,7 @@ def register(sections: str, out: str, as_json: bool, **others: Any) -> None:
     finish a run that was stopped.
     """
     given = {name: value for name, value in others.items() if value is not None}
-    done = bigcount.register(sections, out, progress=True, **given)
+    done = bigcount.register(sections, out, progress=progress(), **given)
     said = f"{done.summary['sections']} sections in {done.volume}, with {len(done.summary['flagged'])} flagged"
     click.echo(json.dumps(done.summary, indent=2) if as_json else said)
 
@@ -77,10 +67,10 @@ def map_points(registration: str, points: str, to: str, out: str) -> None:
 @click.argument("sections", type=click.Path(readable=False))
 @click.option("-o", "--out", metavar="NEW.ome.zarr", required=True, type=click.Path(), help="The image to make.")
 @click.option("--labels", is_flag=True, help="Take the nearest pixel, and 0 where there is none.")
-@_cluster
+@options.cluster
 def warp(registration: str, sections: str, out: str, **others: Any) -> None:
     """Apply a registration to other channels or to labels.
 
     OUT is the folder that `bigcount register` wrote. SECTIONS are images of the same sections, at the same size.
     """
-    click.echo(bigcount.warp(registration, sections, out, progress=True, **others))
+    click.echo(bigcount.warp(registration, sections, out, progress=progress(), **others))

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from bigcount_cli import options
+from bigcount_cli.messages import progress
 
 
 @click.command(context_settings={"show_default": True})
@@ -23,5 +24,5 @@ def synth(out: Path, **others: Any) -> None:
     """Make volumes of ellipsoids with their images, distance maps and labels, as zarr."""
     from bigcount.training.synth import synthesise
 
-    counts = synthesise(out, progress=True, **others)
+    counts = synthesise(out, progress=progress(), **others)
     click.echo(f"{sum(counts)} nuclei in {len(counts)} volume{'s' * (len(counts) > 1)}")

@@ -8,6 +8,7 @@ import click
 
 from bigcount.training.recipe import PRESETS, CycleRecipe
 from bigcount_cli import options
+from bigcount_cli.messages import progress
 
 
 def _by_preset(field: str) -> str:
@@ -40,7 +41,7 @@ def counter(
     from bigcount.training.loop import Running
 
     recipe = replace(PRESETS[preset], **{name: value for name, value in changes.items() if value is not None})
-    running = Running(workers, checkpoint_every, progress=True)
+    running = Running(workers, checkpoint_every, progress=progress())
     train_counter(out, recipe, pairs=pairs, device=device, running=running)
     click.echo(out)
 
@@ -66,5 +67,5 @@ def spcyclegan(source: str, out: Path, checkpoint_every: int, **others: Any) -> 
     from bigcount.training.spcyclegan import train_spcyclegan
 
     recipe = CycleRecipe(**{name: others.pop(name) for name in ("size", "steps", "minutes", "seed", "spatial_weight")})
-    train_spcyclegan(source, out, recipe, running=Running(0, checkpoint_every, progress=True), **others)
+    train_spcyclegan(source, out, recipe, running=Running(0, checkpoint_every, progress=progress()), **others)
     click.echo(out)

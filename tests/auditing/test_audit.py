@@ -9,8 +9,8 @@ import tifffile
 
 import bigcount
 from bigcount import BigcountError
-from bigcount.auditing.pictures import read_picture
-from bigcount.auditing.pipeline import draw_audit, score_audit
+from bigcount.auditing.audit import draw_audit, score_audit
+from bigcount.auditing.page import read_picture
 from bigcount.geometry import Box
 from bigcount.io.sources import open_volume
 
@@ -135,7 +135,7 @@ def test_a_counted_array_must_be_given_again(counted):
 
 
 def test_pictures_average_cells_and_survive_missing_voxels(monkeypatch):
-    monkeypatch.setattr("bigcount.auditing.pictures._PIECE_VOXELS", 1)
+    monkeypatch.setattr("bigcount.auditing.page._PIECE_VOXELS", 1)
     voxels = np.arange(5.0)[:, None, None] + np.zeros((5, 2, 3))
     voxels[0, 0, 0] = np.nan
     assert read_picture(open_volume(voxels), Box.of((5, 2, 3)), (2, 2, 2)).tolist() == [[[z, z]] for z in (0.5, 2.5, 4)]

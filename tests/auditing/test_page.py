@@ -3,7 +3,7 @@ import json
 import pytest
 from browser import chromium, page  # noqa: F401
 
-from bigcount.auditing.pipeline import draw_audit
+from bigcount.auditing.audit import draw_audit
 
 # ruff: noqa: F811
 

@@ -6,8 +6,7 @@ import pytest
 from scipy import ndimage, stats
 
 from bigcount.auditing.estimator import Tally
-from bigcount.auditing.grid import Grid, choose_grid, find_layers
-from bigcount.auditing.sampling import BRIGHT, Design, draw
+from bigcount.auditing.sampling import BRIGHT, Design, Grid, choose_grid, draw, find_layers
 from bigcount.geometry import Box
 
 GRID = Grid(Box((3, 0, 10), (40, 90, 121)), (9, 13, 17))

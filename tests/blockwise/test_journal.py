@@ -3,7 +3,7 @@ import contextlib
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bigcount.blockwise.journal import Journal
+from bigcount.blockwise.checkpoint import Journal
 
 STAMP = bytes(range(32))
 RECORD = 52  # bytes beside the payload

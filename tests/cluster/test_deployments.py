@@ -12,7 +12,8 @@ from s3 import s3, s3_endpoint  # noqa: F401
 
 import bigcount
 from bigcount.blockwise.cluster import local_client
-from bigcount.networks.weights import SHIPPED, load_model, save_model
+from bigcount.networks.counting_gan import save_model
+from bigcount.networks.model import SHIPPED, load_model
 
 # ruff: noqa: F811
 
@@ -70,7 +71,7 @@ def test_workers_get_the_weights_once_and_need_neither_their_file_nor_the_output
 
     model, weights = load_model(), job.out / "own.safetensors"
     job.out.mkdir()
-    save_model(weights, model.generator, model.settings, {"name": "own"}, model.integer)
+    save_model(weights, model.generator, model.config, {"name": "own"}, model.integer)
     site.scheduler()
     workers = {site.worker(hidden=job.out).pid for _ in range(2)}
     with site.client() as client:

@@ -7,9 +7,13 @@ import numpy as np
 import pytest
 import tifffile
 
+from bigcount import converting as pipeline
+from bigcount.blockwise import pyramid as copying
+from bigcount.blockwise import staging
+from bigcount.blockwise import staging as scratch
 from bigcount.blockwise.cluster import local_client
 from bigcount.blockwise.run import Runner
-from bigcount.converting import copying, pipeline, pyramid, scratch, staging
+from bigcount.io import ome_zarr as pyramid
 from bigcount.io.image import to_ranges
 from bigcount.io.volume import StoredVoxels
 

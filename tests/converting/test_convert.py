@@ -14,11 +14,12 @@ from hypothesis import strategies as st
 from skimage.measure import block_reduce
 
 from bigcount import BigcountError
-from bigcount.converting import copying, scratch
-from bigcount.converting.collection import arrange
-from bigcount.converting.display import Window
-from bigcount.converting.pyramid import local_mean, plan_levels
-from bigcount.io.sources import Selection, open_volume, open_volumes
+from bigcount.blockwise import pyramid as copying
+from bigcount.blockwise import staging as scratch
+from bigcount.converting import arrange
+from bigcount.io.ome_zarr import ContrastLimits, local_mean, plan_levels
+from bigcount.io.selection import Selection
+from bigcount.io.sources import open_volume, open_volumes
 
 WHOLE = (slice(None),) * 3
 
@@ -125,7 +126,7 @@ def test_windows_follow_each_channel_and_not_a_hot_pixel(convert, voxels, tmp_pa
 def test_the_window_covers_the_one_bright_plane_of_a_thin_stack():
     planes = np.random.default_rng(0).integers(0, 10, (6, 400, 400))
     planes[3] += 200
-    assert Window.of(planes).end == 209
+    assert ContrastLimits.of(planes).end == 209
 
 
 @pytest.mark.parametrize("layout", ["planes", "colours", "odd chunks", "time in chunks"])

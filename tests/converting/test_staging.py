@@ -11,10 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bigcount import BigcountError
-from bigcount.converting import scratch
-from bigcount.converting.staging import staged, staging_bytes
+from bigcount.blockwise import staging as scratch
+from bigcount.blockwise.staging import staged, staging_bytes
 from bigcount.geometry import Box
-from bigcount.io.sources import Selection, open_volume, open_volumes
+from bigcount.io.selection import Selection
+from bigcount.io.sources import open_volume, open_volumes
 
 WHOLE = (slice(None),) * 3
 

@@ -8,11 +8,11 @@ import pytest
 from phantoms import assert_found, balls, scattered
 
 from bigcount.backend import get_backend
-from bigcount.counting import background, gan
-from bigcount.counting.intensity import Intensity
-from bigcount.counting.plan import Measures
+from bigcount.counting import foreground as background
+from bigcount.counting.calibration import Calibration
+from bigcount.counting.methods import gan
 from bigcount.geometry import Box
-from bigcount.networks.weights import load_model
+from bigcount.networks.model import Intensity, load_model
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_the_faintest_nuclei_that_the_generator_finds_are_kept(device, no_rule, 
         found = [finder.find(get_backend(device), block, lambda box, i=image: i[box.slices]) for image in images]
         return [len(cores.sums) for cores in finder.accept(each.cores for each in found)]
 
-    measures = Measures(load_model().settings.threshold, Intensity(20_000, 30_000), 10_000)
+    measures = Calibration(load_model().config.threshold, Intensity(20_000, 30_000), 10_000)
     images = [draw(max(noise, 0.025) * factor) for factor in (0.1, 0.6, 0.9, 1.4, 4)]
     with_rule = sweep()
     no_rule()

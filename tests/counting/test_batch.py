@@ -15,8 +15,8 @@ from phantoms import balls, scattered
 from writers import WRITERS
 
 import bigcount
-from bigcount.counting import groups
-from bigcount.counting.entries import Entry, name_folders
+from bigcount.counting import batch as groups
+from bigcount.counting.batch import Entry, name_folders
 from bigcount.io.volume import StoredVoxels
 
 SHAPE = (32, 48, 64)

@@ -5,17 +5,19 @@ from scipy import ndimage
 
 from bigcount import BigcountError
 from bigcount.blockwise.cluster import Cluster
-from bigcount.counting.calibrate import calibrate
-from bigcount.counting.detections import Sampler
+from bigcount.counting.calibration.contrast import sample_nuclei
+from bigcount.counting.calibration.detections import Sampler
 from bigcount.io.sources import open_volume
-from bigcount.networks.weights import load_model
+from bigcount.networks.model import load_model
 
 
 @pytest.fixture(scope="module")
 def sample():
     def run(image):
         windows = []
-        return calibrate(Sampler(runner, open_volume(image), load_model()), (10, 10, 10), windows.append), sum(windows)
+        return sample_nuclei(Sampler(runner, open_volume(image), load_model()), (10, 10, 10), windows.append), sum(
+            windows
+        )
 
     with Cluster("cpu", 2).start() as runner:
         yield run

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from bigcount.backend import get_backend
-from bigcount.counting.cover import cover
+from bigcount.counting.foreground import bounding_boxes
 
 
 def covered(device, mask):
     backend = get_backend(device)
-    boxes, times = cover(backend, backend.xp.asarray(mask), 5), np.zeros(mask.shape, np.uint8)
+    boxes, times = bounding_boxes(backend, backend.xp.asarray(mask), 5), np.zeros(mask.shape, np.uint8)
     for box in boxes:
         times[box.slices] += 1
     return boxes, times

@@ -14,11 +14,12 @@ from skimage.measure import regionprops
 
 import bigcount
 from bigcount.blockwise.tiling import Tiling
-from bigcount.converting import pyramid
-from bigcount.counting.labels import pipeline
-from bigcount.counting.labels.maps import Maps, pack_votes, unpack_votes
 from bigcount.geometry import Box
+from bigcount.io import ome_zarr as pyramid
 from bigcount.io.volume import StoredVoxels
+from bigcount.measuring import labels as pipeline
+from bigcount.measuring.growth import pack_votes, unpack_votes
+from bigcount.networks.counting_gan import Maps
 from bigcount.synthetic.scene import simulate
 
 SHAPE = (40, 100, 150)

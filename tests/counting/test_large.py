@@ -19,7 +19,7 @@ from bigcount.blockwise.cluster import Cluster, local_client
 from bigcount.geometry import Box
 from bigcount.io.sources import open_volume
 from bigcount.io.volume import StoredVoxels
-from bigcount.networks.weights import SHIPPED
+from bigcount.networks.model import SHIPPED
 
 TISSUE = balls((64, 64, 64), scattered((64, 64, 64)))
 

@@ -6,7 +6,7 @@ from scipy import ndimage
 from bigcount.backend import get_backend
 from bigcount.blockwise.tiling import Tiling
 from bigcount.counting.components import find_cores
-from bigcount.counting.merge import merge_cores
+from bigcount.counting.merge import merge_seams
 from bigcount.geometry import Box
 
 
@@ -15,7 +15,7 @@ def cores_of(device, distance, level, block, seed=0, batch=0):
     boxes = list(Box.of(distance.shape).split(block))
     np.random.default_rng(seed).shuffle(boxes)
     parts = [find_cores(backend, backend.xp.asarray(distance[b.slices]), level, b, distance.shape) for b in boxes]
-    batches = merge_cores(zip(boxes, parts, strict=True), Tiling(distance.shape, block, block), batch=batch)
+    batches = merge_seams(zip(boxes, parts, strict=True), Tiling(distance.shape, block, block), batch=batch)
     return sorted(row for cores in batches for row in np.column_stack([cores.sums, cores.peaks]).tolist())
 
 

@@ -4,7 +4,7 @@ import zarr
 from phantoms import balls
 
 import bigcount
-from bigcount.networks.weights import SHIPPED
+from bigcount.networks.model import SHIPPED
 
 IMAGE = balls((24, 40, 40), [(10, 12, 25)], diameter=(5, 10, 10), blur=0.5)
 

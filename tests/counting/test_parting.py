@@ -3,9 +3,10 @@ import pytest
 import torch
 from scipy import ndimage
 
-from bigcount.counting.parting import parted_distance
 from bigcount.counting.predict import level_of
-from bigcount.networks.generator import HEADS, OUTPUT_ZERO, fold
+from bigcount.networks.counting_gan import fold
+from bigcount.networks.layers import HEADS, OUTPUT_ZERO
+from bigcount.networks.torch_runtime import parted_distance
 
 SHAPE = (12, 12, 24)
 

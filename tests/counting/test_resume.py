@@ -11,7 +11,8 @@ from phantoms import balls, scattered
 import bigcount
 from bigcount.counting import steps
 from bigcount.io.volume import StoredVoxels
-from bigcount.networks.weights import load_model, save_model
+from bigcount.networks.counting_gan import save_model
+from bigcount.networks.model import load_model
 
 SHAPE = (32, 100, 150)
 CENTRES = scattered(SHAPE)
@@ -78,7 +79,7 @@ def test_another_model_under_the_same_name_reuses_nothing(run, store, tmp_path):
     model = load_model()
     for _ in range(2):
         model.generator.heads["distance"].bias.data -= 0.3
-        save_model(tmp_path / "model", model.generator, model.settings, {}, model.integer)
+        save_model(tmp_path / "model", model.generator, model.config, {}, model.integer)
         assert run(store, model=tmp_path / "model") == 0
 
 
@@ -129,7 +130,7 @@ def test_a_copy_of_the_input_resumes_and_is_read_only_once(count, run, store, tm
 def test_altered_and_renamed_work_files_are_not_trusted(run, store, tmp_path):
     run(store)
     note, (journal,) = tmp_path / "out/.bigcount/measures.note", tmp_path.glob("out/.bigcount/*.blocks")
-    usual = f'"threshold": {load_model().settings.threshold}'
+    usual = f'"threshold": {load_model().config.threshold}'
     assert usual in note.read_text()
     note.write_text(note.read_text().replace(usual, '"threshold": 0.95'))
     shutil.copy(journal, journal.with_stem(f"{journal.stem} (1)"))
@@ -138,7 +139,7 @@ def test_altered_and_renamed_work_files_are_not_trusted(run, store, tmp_path):
 
 
 def test_an_input_that_changes_during_the_run_gives_no_total(count, run, store, tmp_path, monkeypatch):
-    def merge_and_write(*arguments, merge=steps.merge_cores):
+    def merge_and_write(*arguments, merge=steps.merge_seams):
         yield from merge(*arguments)
         zarr.open_array(store)[:, :32, :32] = 200
 

@@ -7,8 +7,8 @@ from phantoms import balls, scattered
 
 import bigcount
 from bigcount.counting.components import Cores
-from bigcount.counting.scale import Scale
-from bigcount.counting.table import Table, to_rows
+from bigcount.resample import Resampling
+from bigcount.results.table import Table, to_rows
 
 
 @given(
@@ -21,7 +21,7 @@ def test_parts_of_any_size_make_one_table_in_order_of_position(sizes, shape, row
     rng = np.random.default_rng(seed)
     places = [rng.integers(0, np.multiply(shape, 2) - 1, (size, 3)) for size in sizes]  # halves of voxels, with ties
     batches = [Cores(np.c_[np.full((len(p), 2), 2), p], rng.integers(0, 256, len(p), np.uint8)) for p in places]
-    table = Table(to_rows(batches, Scale(shape, shape)), shape, None, None)
+    table = Table(to_rows(batches, Resampling(shape, shape)), shape, None, None)
     found = pd.concat(map(pd.DataFrame, table.parts(rows)))
     expected = sorted([*c, round(p / 255, 3)] for b in batches for c, p in zip(b.centres, b.peaks, strict=True))
     assert found[["z", "y", "x", "score"]].to_numpy().tolist() == expected

@@ -5,7 +5,7 @@ from phantoms import assert_found, balls, scattered
 from scipy import ndimage
 
 from bigcount.backend import get_backend
-from bigcount.counting import watershed
+from bigcount.counting.methods import watershed
 
 
 def test_touching_nuclei_are_split(count):

@@ -8,9 +8,9 @@ from click.testing import CliRunner
 
 import bigcount
 from bigcount import BigcountError
-from bigcount.io.exports import FILES, export
 from bigcount.io.points import read_points
 from bigcount.io.tables import WRITERS
+from bigcount.results.export import FILES, export
 from bigcount_cli.export import export as command
 
 POINTS = np.array([[0, 0.25, 30.5], [2.49, 12, 3], [4.75, 19.5, 0]])

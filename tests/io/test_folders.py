@@ -6,7 +6,9 @@ import tifffile
 import zarr
 
 from bigcount import BigcountError
-from bigcount.io.sources import Selection, find_sources, open_volume, open_volumes, try_volumes
+from bigcount.io.folders import find_sources
+from bigcount.io.selection import Selection
+from bigcount.io.sources import open_volume, open_volumes, try_volumes
 
 SERIES = np.random.default_rng(0).integers(1, 255, (2, 12, 2, 8, 6), np.uint8)  # t, z, c, y, x
 VOXELS = SERIES[0, :, 0]

@@ -14,8 +14,10 @@ from writers import WRITERS
 
 from bigcount import BigcountError
 from bigcount.geometry import Box
-from bigcount.io.planes import _open
-from bigcount.io.sources import Selection, find_sources, open_volume, open_volumes
+from bigcount.io.folders import find_sources
+from bigcount.io.readers.planes import _open
+from bigcount.io.selection import Selection
+from bigcount.io.sources import open_volume, open_volumes
 
 VOXELS = np.random.default_rng(0).integers(1, 60_000, (11, 70, 45), np.uint16)
 SPACING = (0.3, 0.1234567, 0.207)

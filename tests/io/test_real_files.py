@@ -14,8 +14,9 @@ import zarr
 from pylibCZIrw import czi
 
 from bigcount import BigcountError
-from bigcount.io.describe import describe
-from bigcount.io.sources import Selection, find_sources, open_volume, open_volumes
+from bigcount.io.folders import find_sources
+from bigcount.io.selection import Selection
+from bigcount.io.sources import describe, open_volume, open_volumes
 
 WHOLE = (slice(None),) * 3
 

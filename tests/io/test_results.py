@@ -1,7 +1,7 @@
 import pytest
 
 from bigcount import BigcountError
-from bigcount.io.results import check_output, claim
+from bigcount.io.output import check_output, claim
 
 
 def write(out, count, table="nuclei.csv"):

@@ -8,8 +8,8 @@ import zarr
 from writers import write_ome_zarr
 
 from bigcount import BigcountError
-from bigcount.io.channels import is_nuclear
-from bigcount.io.sources import Selection, open_volume, open_volumes, try_volumes
+from bigcount.io.selection import Selection, is_nuclear
+from bigcount.io.sources import open_volume, open_volumes, try_volumes
 from bigcount_cli import options
 
 SERIES = np.random.default_rng(0).integers(1, 255, (3, 2, 5, 16, 12), np.uint8)

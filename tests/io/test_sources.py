@@ -7,7 +7,8 @@ import zarr
 from writers import write_ome_zarr
 
 from bigcount import BigcountError
-from bigcount.io.sources import Selection, open_volume, open_volumes
+from bigcount.io.selection import Selection
+from bigcount.io.sources import open_volume, open_volumes
 
 VOXELS = np.random.default_rng(0).integers(0, 60_000, (5, 64, 48), np.uint16)
 PART = (slice(1, 4), slice(10, 50), slice(7, 8))

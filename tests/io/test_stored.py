@@ -8,8 +8,9 @@ import pytest
 import zarr
 
 from bigcount import BigcountError
-from bigcount.io.sources import Selection, open_volume, open_volumes
-from bigcount.io.zarr_array import ZarrArray
+from bigcount.io.readers.zarr import ZarrArray
+from bigcount.io.selection import Selection
+from bigcount.io.sources import open_volume, open_volumes
 
 SERIES = np.random.default_rng(0).integers(1, 9, (6, 16, 32, 32), np.uint16)
 WHOLE = (slice(None),) * 3

@@ -4,8 +4,9 @@ import pytest
 import zarr
 from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, TransposeCodec
 
-from bigcount.io.sources import Selection, open_volume, open_volumes
-from bigcount.io.zarr_direct import DirectArray
+from bigcount.io.readers.zarr_direct import DirectArray
+from bigcount.io.selection import Selection
+from bigcount.io.sources import open_volume, open_volumes
 
 USUAL = {
     "zstd": {},

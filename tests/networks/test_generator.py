@@ -2,20 +2,20 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from bigcount.networks.generator import fold, unfold
-from bigcount.networks.weights import Settings
+from bigcount.networks.counting_gan import fold, unfold
+from bigcount.networks.model import ModelConfig
 
 
 @pytest.mark.parametrize("network", ["folded", "plain"])
 @pytest.mark.parametrize("depth", [1, 3, 4])
 def test_a_tile_loses_exactly_its_halo(network, depth):
-    generator = Settings(network, 8, 8, depth).build().for_tiles()
+    generator = ModelConfig(network, 8, 8, depth).build().for_tiles()
     shape = [side + 2 * generator.halo for side in (4, 8, 20)]
     assert generator(torch.zeros(1, *shape))["distance"].shape == (1, 4, 8, 20, 1)
 
 
 def test_the_halo_is_all_that_can_affect_a_cell():
-    generator = Settings().build().eval()
+    generator = ModelConfig().build().eval()
     image = (255 * torch.rand(1, 8, 8, 80, generator=torch.Generator().manual_seed(0))).requires_grad_()
     generator(image)["distance"][..., 40:44, 0].sum().backward()
     reached = image.grad.abs().sum((0, 1, 2)).nonzero()
@@ -28,7 +28,7 @@ def test_the_generator_takes_at_most_half_the_arithmetic_of_the_released_one():
             settings.build().eval()(torch.zeros(1, 32, 32, 32))
         return counter.get_total_flops()
 
-    assert operations(Settings()) <= operations(Settings("folded", 16, 40, 3)) / 2
+    assert operations(ModelConfig()) <= operations(ModelConfig("folded", 16, 40, 3)) / 2
 
 
 @pytest.mark.parametrize("side", [1, 2, 4])

@@ -8,9 +8,10 @@ from bigcount.backend import get_backend
 from bigcount.counting.lighting import Lighting
 from bigcount.geometry import Box
 from bigcount.networks import integer
-from bigcount.networks.generator import HEADS, OUTPUT_ZERO, unfold
-from bigcount.networks.integer import Held, Layer, in_cells
-from bigcount.networks.weights import load_model
+from bigcount.networks.counting_gan import unfold
+from bigcount.networks.integer import Held, Layer
+from bigcount.networks.layers import HEADS, OUTPUT_ZERO, in_cells
+from bigcount.networks.model import load_model
 from bigcount.synthetic.scene import simulate
 
 WHOLE = Box.of((64, 56, 60))

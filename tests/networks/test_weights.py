@@ -8,29 +8,30 @@ import torch
 from phantoms import assert_found, balls, scattered
 
 from bigcount import BigcountError
-from bigcount.networks.weights import SHIPPED, Settings, load_model, read_tensors, save_model
+from bigcount.networks.counting_gan import save_model
+from bigcount.networks.model import SHIPPED, ModelConfig, load_model, read_tensors
 from bigcount.training.recipe import Recipe
 
 
 def test_the_shipped_model_is_small_and_made_by_the_default_recipe():
     assert SHIPPED.stat().st_size < 5e6
     assert read_tensors(SHIPPED, "model")[1]["recipe"] == asdict(Recipe())
-    assert load_model().settings == Settings()
+    assert load_model().config == ModelConfig()
     assert load_model().integer
 
 
 def test_a_model_carries_its_settings(tmp_path):
-    settings = Settings("plain", fine=8, depth=1, diameter=12, threshold=0.3)
+    settings = ModelConfig("plain", fine=8, depth=1, diameter=12, threshold=0.3)
     generator = settings.build()
     save_model(tmp_path / "m", generator, settings, {})
     loaded = load_model(tmp_path / "m")
-    assert loaded.settings == settings
+    assert loaded.config == settings
     torch.testing.assert_close(loaded.generator.state_dict(), generator.state_dict())
 
 
 def test_the_released_weights_of_format_1_still_count_and_outline(count):
     path, centres = Path(__file__).with_name("format_1.safetensors"), scattered((48, 80, 96))
-    assert load_model(path).settings == Settings("folded", 16, 40, 3, threshold=0.55, min_core=4, min_rise=0)
+    assert load_model(path).config == ModelConfig("folded", 16, 40, 3, threshold=0.55, min_core=4, min_rise=0)
     image = balls((48, 80, 96), centres)
     whole, cut = (count(image, model=path, labels=True, block=block) for block in (999, 8))
     assert_found(whole, centres)

@@ -1,7 +1,7 @@
 import pytest
 
 from bigcount import BigcountError
-from bigcount.regions.names import read_names
+from bigcount.measuring.atlas import read_names
 
 NAMES = {1: "Median", 614454277: "Area 2, größer"}
 

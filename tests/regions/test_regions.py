@@ -13,10 +13,11 @@ from writers import write_imagej, write_ome_zarr
 
 from bigcount import BigcountError
 from bigcount.blockwise.cluster import Cluster
-from bigcount.io.sources import Selection, open_volumes
+from bigcount.io.selection import Selection
+from bigcount.io.sources import open_volumes
 from bigcount.io.volume import StoredVoxels
-from bigcount.regions import lookup
-from bigcount.regions.pipeline import open_regions
+from bigcount.measuring import regions as lookup
+from bigcount.measuring.regions import open_regions
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from scipy import ndimage
 from sectioning import bent, save, tissue, voxels
 
 import bigcount
-from bigcount.io.results import digest_of
+from bigcount.io.output import digest_of
 from bigcount.registration.saved import load
 
 SHAPE = (96, 112)

@@ -12,7 +12,7 @@ from sectioning import save, tissue, voxels
 
 import bigcount
 from bigcount import BigcountError
-from bigcount.io.results import claim, digest_of
+from bigcount.io.output import claim, digest_of
 from bigcount.registration import saved, warping
 
 MOTION = {"degrees": 10, "bend": 2}

@@ -11,7 +11,7 @@ from sectioning import save, tissue, voxels
 
 import bigcount
 from bigcount import BigcountError
-from bigcount.converting.pyramid import local_mean
+from bigcount.io.ome_zarr import local_mean
 from bigcount.registration import warping
 
 MOTION = {"degrees": 25, "shift": (3, -2), "bend": 3}

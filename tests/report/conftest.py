@@ -5,14 +5,14 @@ from browser import chromium, page  # noqa: F401
 
 from bigcount.blockwise.cluster import local_client
 from bigcount.blockwise.run import Runner
-from bigcount.counting import methods
+from bigcount.counting import old_methods as methods
+from bigcount.counting.count import count_volume
 from bigcount.counting.options import Options
-from bigcount.counting.pipeline import count_volume
 from bigcount.counting.sensitivity import sensitivity
 from bigcount.counting.workforce import Workforce
 from bigcount.io.selection import Selection
 from bigcount.io.sources import open_volumes
-from bigcount.report.pictures import gather
+from bigcount.report.thumbnails import gather_pictures
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def study(force):
         diameter = summary["diameter_voxels"] and tuple(summary["diameter_voxels"])
         measures = methods.measure(force.runner, volume, options, diameter)
         found = (
-            gather(force.runner, volume, parts, summary),
+            gather_pictures(force.runner, volume, parts, summary),
             sensitivity(force, volume, options, diameter, measures, parts),
         )
         return json.loads(json.dumps([summary, *found], allow_nan=False))

@@ -1,6 +1,6 @@
 import itertools
 
-from bigcount.report.overview import render_overview
+from bigcount.report.batch import render_overview
 
 HOSTILE = "<img src=x onerror=alert(1)>&amp;"
 

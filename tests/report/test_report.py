@@ -8,9 +8,9 @@ import pytest
 from phantoms import balls, scattered
 
 from bigcount.io.sources import open_volume
-from bigcount.networks.weights import Settings
-from bigcount.report.pictures import gather
-from bigcount.report.single import render_report
+from bigcount.networks.model import ModelConfig
+from bigcount.report.thumbnails import gather_pictures
+from bigcount.report.volume import render_report
 
 HOSTILE = "</script><img src=x onerror=\"document.title='run'\"> {{ 1 + 1 }} & 'µ'"
 SHAPE = (24, 64, 96)
@@ -65,7 +65,7 @@ def test_the_page_shows_the_count_and_answers_its_controls(studied, show):
     page.get_by_text("Copied").wait_for()
     methods = page.evaluate("navigator.clipboard.readText()")
     assert "24 × 64 × 96 voxels (z, y, x), each 2 × 1 × 1 µm" in methods
-    assert f"above {Settings().threshold}" in methods
+    assert f"above {ModelConfig().threshold}" in methods
     assert "The count was 72, or 244,000 per mm³" in methods
 
     page.set_viewport_size({"width": 360, "height": 700})
@@ -95,8 +95,8 @@ def test_names_stay_text(studied, show):
 
 
 def test_crops_of_a_box_keep_the_file_s_positions(study, image, show, monkeypatch):
-    monkeypatch.setattr("bigcount.report.pictures._WHOLE_VOXELS", 0)
-    monkeypatch.setattr("bigcount.report.pictures._CROP_DIAMETERS", 4)
+    monkeypatch.setattr("bigcount.report.thumbnails._WHOLE_VOXELS", 0)
+    monkeypatch.setattr("bigcount.report.thumbnails._CROP_DIAMETERS", 4)
     padded = da.from_array(np.pad(image, ((30, 0), (7, 0), (100, 0))), 32)
     page = show(render_report(*study(padded, box=((30, 54), (7, 71), (100, 196)), **OPTIONS)))
     assert page.locator(".maps .crop").count() == 6
@@ -123,7 +123,7 @@ def test_a_terabyte_with_a_million_rows_reads_little_and_gives_a_small_page(forc
 
     volume = replace(open_volume(np.zeros((8, 8, 8), np.uint8)), voxels=Noise(), shape=shape, chunks=(64, 64, 64))
     summary = studied[0] | {"count": rows, "shape": list(shape), "box": [[0, side] for side in shape]}
-    pictures = gather(force.runner, volume, parts, summary)
+    pictures = gather_pictures(force.runner, volume, parts, summary)
     assert sum(read) < 2**25
     assert np.sum(pictures["projections"][0]) == sum(pictures["histograms"]["score"]["counts"]) == rows
     assert max(found["score"] for found in pictures["gallery"]) < 1e-3
@@ -135,7 +135,7 @@ def test_a_terabyte_with_a_million_rows_reads_little_and_gives_a_small_page(forc
 def test_the_largest_slices_of_noise_fit(force, studied):
     volume = open_volume(np.random.default_rng(0).integers(0, 2, (16, 1024, 1024), np.uint8))
     empty = dict.fromkeys(("id", "z", "y", "x", "score", "core_voxels", "touches_face"), np.empty(0))
-    pictures = gather(force.runner, volume, lambda: [empty], studied[0] | {"count": 0})
+    pictures = gather_pictures(force.runner, volume, lambda: [empty], studied[0] | {"count": 0})
     assert len(json.dumps(pictures)) < 5 * 10**6
 
 

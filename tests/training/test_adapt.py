@@ -7,7 +7,7 @@ from phantoms import assert_found, balls, scattered
 
 import bigcount
 from bigcount import BigcountError
-from bigcount.networks.weights import load_model, read_tensors, write_tensors
+from bigcount.networks.model import load_model, read_tensors, write_tensors
 from bigcount.training import adapt
 from bigcount.training.gan import CountingGan
 from bigcount.training.loop import Running

@@ -7,7 +7,8 @@ from phantoms import balls, scattered
 
 import bigcount
 from bigcount import BigcountError
-from bigcount.networks.weights import PAPER, Settings, load_model, save_model
+from bigcount.networks.counting_gan import save_model
+from bigcount.networks.model import PAPER, ModelConfig, load_model
 from bigcount.training.counter import train_counter
 from bigcount.training.cubes import Cubes
 from bigcount.training.gan import CountingGan
@@ -17,7 +18,7 @@ from bigcount.training.recipe import PRESETS, Recipe
 from bigcount.training.synth import read_pairs
 
 RECIPE = Recipe(steps=6, batch=2, side=24, seed=3)
-SETTINGS = Settings(fine=8, coarse=8, depth=1)
+SETTINGS = ModelConfig(fine=8, coarse=8, depth=1)
 
 
 def train(path, recipe=RECIPE, workers=0, settings=SETTINGS, **options):
@@ -86,7 +87,7 @@ def test_the_papers_preset_learns_raw_distances_and_counts_blockwise(tmp_path):
 
 def test_equation_6_drops_the_highest_levels(tmp_path):
     shipped = load_model()
-    save_model(tmp_path / "m", shipped.generator, replace(shipped.settings, ceiling=170), {}, shipped.integer)
+    save_model(tmp_path / "m", shipped.generator, replace(shipped.config, ceiling=170), {}, shipped.integer)
     image = balls((32, 32, 32), [(16, 16, 16)])
     whole, capped = (bigcount.count(image, diameter=10, model=m).nuclei.score[0] for m in (None, tmp_path / "m"))
     assert capped < 170 / 255 < whole

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bigcount import BigcountError
-from bigcount.networks.weights import read_tensors
+from bigcount.networks.model import read_tensors
 from bigcount.training import loop
 
 

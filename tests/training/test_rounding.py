@@ -2,18 +2,19 @@ import pytest
 import torch
 
 from bigcount.geometry import Box
-from bigcount.networks.generator import HEADS, OUTPUT_ZERO, unfold
+from bigcount.networks.counting_gan import save_model, unfold
 from bigcount.networks.integer import Held
-from bigcount.networks.weights import Settings, load_model, save_model
+from bigcount.networks.layers import HEADS, OUTPUT_ZERO
+from bigcount.networks.model import ModelConfig, load_model
 from bigcount.training.patches import Batches
 from bigcount.training.rounding import round_to_integers
 
-BATCHES = Batches(seed=0, patches=4, side=32, settings=Settings())
+BATCHES = Batches(seed=0, patches=4, side=32, settings=ModelConfig())
 
 
 @pytest.mark.parametrize(("fine", "coarse"), [(8, 8), (13, 7)])
 def test_saved_integers_follow_their_generator_on_a_new_image(tmp_path, fine, coarse):
-    settings = Settings(fine=fine, coarse=coarse)
+    settings = ModelConfig(fine=fine, coarse=coarse)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         generator = settings.build().eval()
@@ -29,4 +30,4 @@ def test_saved_integers_follow_their_generator_on_a_new_image(tmp_path, fine, co
 
 
 def test_the_paper_s_generator_stays_in_floats():
-    assert round_to_integers(Settings("plain").build(), [BATCHES]) is None
+    assert round_to_integers(ModelConfig("plain").build(), [BATCHES]) is None

@@ -12,8 +12,8 @@ from scipy import ndimage
 import bigcount
 from bigcount import BigcountError
 from bigcount.io.sources import open_volume
+from bigcount.networks.model import SHIPPED, load_model
 from bigcount.networks.spcyclegan import SIZES
-from bigcount.networks.weights import SHIPPED, load_model
 from bigcount.training.cycle import CycleGan, Unpaired
 from bigcount.training.loop import Running
 from bigcount.training.painter import Painter, nuclei_like, sketch

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from bigcount.blockwise.resume import Arrays
+from bigcount.blockwise.checkpoint import Arrays
 from bigcount.errors import BigcountError
 from bigcount.registration.estimation import matching
 from bigcount.registration.estimation.affines import scale_of
 from bigcount.registration.estimation.matching import Match
 from bigcount.registration.estimation.picture import Picture
 from bigcount.registration.estimation.tasks import Tasks
+from bigcount.registration.section import Section
 from bigcount.registration.spline import Floats
-from bigcount.registration.stack import Section, Stack
+from bigcount.registration.stack import Stack
 
 #: Unrelated images score about 0.05, or up to 0.14 if their outlines are alike. Neighbours score from 0.13 in
 #: different stains to 0.85 in the same. So a match must also reach a share of what is usual in its stack.

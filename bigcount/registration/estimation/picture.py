@@ -14,8 +14,8 @@ from torch.nn import functional
 
 from bigcount.registration.estimation.affines import scale_of
 from bigcount.registration.estimation.filters import blur, dilate, slope
+from bigcount.registration.section import Section
 from bigcount.registration.spline import Floats
-from bigcount.registration.stack import Section
 
 _NOISE_SIGMA, _MEAN_SIGMA, _VARIANCE_SIGMA = 0.7, 3.0, 7.0  # in a level's pixels
 _SMALL = 1 / 40  # a radius, in sides of the picture

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from bigcount.backend import choose_device
-from bigcount.blockwise.journal import Journal
+from bigcount.blockwise.checkpoint import Journal
 from bigcount.blockwise.run import Runner
 from bigcount.errors import BigcountError
+from bigcount.progress import Progress
 from bigcount.registration.alignment import Alignment, Placement, Settings
 from bigcount.registration.estimation.affines import scale_of, shift
 from bigcount.registration.estimation.linking import link
@@ -22,7 +23,7 @@ from bigcount.registration.transform import Transform
 
 
 def estimate(
-    runner: Runner, stack: Stack, settings: Settings, *, device: str, work: Path | None, progress: bool
+    runner: Runner, stack: Stack, settings: Settings, *, device: str, work: Path | None, progress: Progress
 ) -> Alignment:
     """Pre-align the sections and deform them. Finished tasks are kept in ``work``, and taken from there."""
     if settings.method in ("references", "sequential") and not stack.references:

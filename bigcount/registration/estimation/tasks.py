@@ -12,12 +12,12 @@ import torch
 from tqdm import tqdm
 
 from bigcount.backend import Device
-from bigcount.blockwise.journal import Journal
-from bigcount.blockwise.resume import Arrays
+from bigcount.blockwise.checkpoint import Arrays, Journal
 from bigcount.blockwise.run import Runner
 from bigcount.blockwise.task import release
 from bigcount.errors import BigcountError
-from bigcount.registration.stack import Section
+from bigcount.progress import Progress
+from bigcount.registration.section import Section
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Tasks:
     runner: Runner
     device: Device
     journal: Journal | None
-    progress: bool
+    progress: Progress
 
     def map(self, title: str, function: Callable[..., Arrays], calls: Sequence[tuple[Any, ...]]) -> list[Arrays]:
         """Return ``function(device, *arguments)`` for each of ``calls``. A result is saved under its arguments."""

@@ -15,7 +15,7 @@ import math
 import numpy as np
 import torch
 
-from bigcount.blockwise.resume import Arrays
+from bigcount.blockwise.checkpoint import Arrays
 from bigcount.registration.alignment import Settings
 from bigcount.registration.estimation import correlation
 from bigcount.registration.estimation.affines import scale_of, zoom
@@ -26,8 +26,9 @@ from bigcount.registration.estimation.information import Pair
 from bigcount.registration.estimation.picture import Picture, View
 from bigcount.registration.estimation.placing import Layout
 from bigcount.registration.estimation.tasks import Tasks
+from bigcount.registration.section import Section
 from bigcount.registration.spline import Floats
-from bigcount.registration.stack import Section, Stack
+from bigcount.registration.stack import Stack
 
 _WINDOW, _OVERLAP = 36, 8
 _LEAST_PIXELS_A_CELL = 12

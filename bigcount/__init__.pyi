@@ -1,0 +1,33 @@
+from .auditing.audit import Audit as Audit
+from .auditing.audit import AuditPage as AuditPage
+from .auditing.audit import draw_audit as draw_audit
+from .auditing.audit import score_audit as score_audit
+from .converting import Conversion as Conversion
+from .converting import convert as convert
+from .counting.api import count as count
+from .counting.api import count_all as count_all
+from .counting.api import forecast as forecast
+from .counting.batch import Batch as Batch
+from .errors import BigcountError as BigcountError
+from .evaluation.evaluate import evaluate as evaluate
+from .evaluation.scores import Evaluation as Evaluation
+from .io.sources import Description as Description
+from .io.sources import describe as describe
+from .io.sources import open_volume as open_volume
+from .io.volume import Volume as Volume
+from .registration.applying import warp as warp
+from .registration.mapping import map_points as map_points
+from .registration.pipeline import Registration as Registration
+from .registration.pipeline import register as register
+from .results.export import export as export
+from .results.result import Result as Result
+from .results.result import load as load
+from .synthetic.scene import simulate as simulate
+from .training.adapt import adapt as adapt
+from .training.counter import train_counter as train_counter
+from .training.recipe import CycleRecipe as CycleRecipe
+from .training.recipe import Recipe as Recipe
+from .training.spcyclegan import train_spcyclegan as train_spcyclegan
+from .training.synth import synthesise as synthesise
+
+__version__: str

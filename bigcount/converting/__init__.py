@@ -1,1 +1,0 @@
-"""Copy volumes into a layout that suits reading in boxes: OME-Zarr to keep, or a scratch copy for one count."""

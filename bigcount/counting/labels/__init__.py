@@ -1,1 +1,0 @@
-"""Grow cores to whole nuclei, measure them, and write the label volume."""

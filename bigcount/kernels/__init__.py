@@ -1,1 +1,0 @@
-"""The operations of ``backend.Backend`` that no library offers as they are needed."""

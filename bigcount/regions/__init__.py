@@ -1,1 +1,0 @@
-"""Count per region of an atlas or a mask."""

@@ -1,0 +1,263 @@
+"""Gather all that the report shows of the voxels and the table. What it reads is bounded, whatever the volume."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bigcount.backend import is_usable
+from bigcount.blockwise.run import Runner
+from bigcount.geometry import Box, Lengths, Reader, Shape, as_lengths
+from bigcount.io.ome_zarr import ContrastLimits
+from bigcount.io.volume import Volume
+from bigcount.report.page import image_url
+from bigcount.report.statistics import MOST_MARKS, Picks, pick, tally
+from bigcount.results.result import MethodInfo, Summary
+from bigcount.results.table import Parts, Points, inside, points_of
+
+_WHOLE_VOXELS, _LONGEST_SIDE = 2**24, 1024  # a larger volume is shown in crops
+_CROPS, _CROP_DIAMETERS, _CROP_VOXELS = 3, 14, 2**23
+_PIXELS, _MOST_SLICES = 3 * 2**20, 15  # in all slices, at up to a byte each; and across one axis
+_CLOSE_UP_DIAMETERS, _CLOSE_UP_PIXELS = 3, 128
+_BANDS, _PROBES_PER_BAND, _PROBE_DIAMETERS, _PROBE_VOXELS = 12, 3, (1, 6, 6), 2**20
+_MOST_READINGS = 2000
+_USUAL_DIAMETER = 12.0
+
+READING = np.dtype([(name, float) for name in ("z", "nucleus", "background")])
+_PLANE_SAMPLES = 48  # along y and x
+_STENCIL = np.array([(0, y, x) for y, x in itertools.product((-0.2, 0, 0.2), repeat=2)])  # diameters
+_STEP_SIGMAS = 0.954  # the median step between two voxels of Gaussian noise
+_TENTH_SIGMAS = 1.28  # by which noise alone puts the 10th percentile below the background
+
+
+def gather_pictures(
+    runner: Runner, volume: Volume, parts: Parts, summary: Summary, method: MethodInfo
+) -> dict[str, Any]:
+    """Return the pictures and the numbers for ``render_report``, fit for JSON. Positions are in the counted box."""
+    whole = Box.of(volume.shape)
+    picks = pick(parts, has_scores=method.has_scores)
+    diameter = _diameter(summary, picks)
+    sample, doubtful = (points_of(rows, volume.origin) for rows in (picks.sample, picks.doubtful))
+    is_small = whole.size <= _WHOLE_VOXELS and max(whole.shape) <= _LONGEST_SIDE and summary["count"] <= MOST_MARKS
+    places = [whole] if is_small else _crops(sample, diameter, volume.shape)
+    probes = [whole] if is_small else _probes(sample, diameter, volume)
+    # A nucleus that is centred just outside a place still shows in it.
+    surroundings = [place.grow(math.ceil(max(diameter) * 0.75)) for place in places]
+    table = tally(parts, picks, volume.shape, volume.origin, diameter, surroundings + probes)
+
+    positions = [_positions(place, len(places)) for place in places]
+    views = [Crop(place, functools.partial(slices, at)) for place, at in zip(places, positions, strict=True)]
+    close_ups = [[_close_up(point, axis, diameter, volume.shape) for axis in (0, 1)] for point in doubtful]
+    meters = [
+        Crop(box, functools.partial(readings, box, points[:: len(points) // _MOST_READINGS + 1], diameter))
+        for box, points in zip(probes, table.near[len(places) :], strict=True)
+    ]
+    small = [*meters, *(look for pair in close_ups for look in pair)]
+    seen = read_crops(runner, volume, [views + small] if is_small else [*zip(views), small[::2], small[1::2]])
+
+    window = functools.reduce(ContrastLimits.__or__, (ContrastLimits.of(seen[view][0]) for view in views))
+    return {
+        "diameter": list(diameter),
+        # Without a spacing, the shape that makes nuclei round is the best guess at a voxel's.
+        "voxel": summary["spacing_um"] or [diameter[2] / across for across in diameter],
+        "places": [
+            _place(view.box, at, seen[view], marks, window, diameter)
+            for view, at, marks in zip(views, positions, table.near, strict=False)
+        ],
+        "gallery": [
+            {name: picks.doubtful[name][row].item() for name in ("id", "z", "y", "x", "score", "core_voxels")}
+            | {"tiles": _tiles(doubtful[row], pair, [seen[look] for look in pair])}
+            for row, pair in enumerate(close_ups)
+        ],
+        "projections": [table.cells.sum(axis).tolist() for axis in (0, 1)],
+        "histograms": table.histograms,
+        "brightness": _brightness(np.concatenate([np.empty(0, READING), *map(seen.__getitem__, meters)]), whole),
+    }
+
+
+def _diameter(summary: dict[str, Any], picks: Picks) -> Lengths:
+    """``objects`` has none, but its cores are whole objects."""
+    if summary["diameter_voxels"]:
+        return as_lengths(summary["diameter_voxels"])
+    sizes, spacing = picks.sample["core_voxels"], np.array(summary["spacing_um"] or (1, 1, 1))
+    across = np.cbrt(6 / np.pi * np.median(sizes)) if len(sizes) else _USUAL_DIAMETER
+    return as_lengths(np.clip(across * np.cbrt(spacing.prod()) / spacing, 1, _LONGEST_SIDE / 4))
+
+
+def _around(point: NDArray[Any], sides: NDArray[Any], shape: Shape, most: int) -> Box:
+    """Return a box near ``point`` that lies in the volume and has about ``most`` voxels or fewer."""
+    while (size := np.clip(np.ceil(sides), 1, np.minimum(shape, _LONGEST_SIDE))).prod() > most:
+        sides = sides * 0.9
+    return Box.around(np.rint(point), size, shape)
+
+
+def _crops(sample: Points, diameter: Lengths, shape: Shape) -> list[Box]:
+    """Around random nuclei, so that they show what is typical, and apart from each other."""
+    crops: list[Box] = []
+    for point in sample[:64] if len(sample) else [np.divide(shape, 2)]:
+        crop = _around(point, np.multiply(np.maximum(diameter, (1, 4, 4)), _CROP_DIAMETERS), shape, _CROP_VOXELS)
+        if len(crops) < _CROPS and all(4 * crop.intersect(other).size < crop.size for other in crops):
+            crops.append(crop)
+    return sorted(crops)
+
+
+def _probes(sample: Points, diameter: Lengths, volume: Volume) -> list[Box]:
+    """Around random nuclei at every depth. Each keeps to the chunks that its nucleus lies in."""
+    bands, probes = _bands(sample[:, 0], volume.shape[0]), set()
+    for band in range(_BANDS):
+        for point in sample[bands == band][:_PROBES_PER_BAND]:
+            own = _around(point, np.array(diameter), volume.shape, _PROBE_VOXELS)
+            chunks = own.shift(volume.origin).snap(volume.chunks).shift(np.negative(volume.origin))
+            wide = _around(point, np.multiply(diameter, _PROBE_DIAMETERS), volume.shape, _PROBE_VOXELS)
+            probes.add(wide.intersect(chunks))
+    return sorted(probes)
+
+
+def _bands(z: NDArray[Any], planes: int) -> NDArray[np.intp]:
+    return np.asarray((z + 0.5) * _BANDS / planes, np.intp)
+
+
+def _positions(place: Box, places: int) -> list[list[int]]:
+    """Spread slices evenly along each axis."""
+    most = np.clip(_PIXELS // places // sum(place.size // side for side in place.shape), 1, _MOST_SLICES)
+    counts = np.minimum(place.shape, most).tolist()
+    return [[(2 * i + 1) * side // (2 * n) for i in range(n)] for side, n in zip(place.shape, counts, strict=True)]
+
+
+def _close_up(point: NDArray[Any], axis: int, diameter: Lengths, shape: Shape) -> Crop:
+    sides = np.multiply(diameter, _CLOSE_UP_DIAMETERS) + 2
+    sides[axis] = 1
+    return Crop(_around(point, sides, shape, _LONGEST_SIDE**2), functools.partial(close_up, axis))
+
+
+def _place(
+    box: Box,
+    positions: list[list[int]],
+    stacks: list[NDArray[Any]],
+    marks: Points,
+    window: ContrastLimits,
+    diameter: Lengths,
+) -> dict[str, Any]:
+    shown = inside(marks, box)
+    planes = []
+    for axis, (at, stack) in enumerate(zip(positions, stacks, strict=True)):
+        crossed = abs(shown[:, axis, None] - box.start[axis] - at) <= max(diameter[axis] / 4, 0.5)
+        first = np.argmax(crossed.sum(axis=0) - abs(np.linspace(-0.5, 0.5, len(at))))  # ties go to the middle
+        images = [image_url(plane, lossy=True) for plane in _grey(stack, window)]
+        planes.append({"positions": at, "images": images, "first": int(first)})
+    return {
+        "start": list(box.start),
+        "shape": list(box.shape),
+        "planes": planes,
+        "marks": (marks - box.start).round(1).tolist(),
+        "has_all_marks": len(marks) < MOST_MARKS,
+    }
+
+
+def _tiles(point: NDArray[Any], pair: list[Crop], planes: list[NDArray[Any]]) -> list[dict[str, Any]]:
+    """Each has its own contrast, since doubtful nuclei are often dim. ``start`` is measured from the detection."""
+    window = ContrastLimits.of(planes[0][None]) | ContrastLimits.of(planes[1][None])
+    tiles = []
+    for axis, (look, plane) in enumerate(zip(pair, planes, strict=True)):
+        rows, columns = (math.ceil(side / _CLOSE_UP_PIXELS) for side in plane.shape)
+        image = image_url(_grey(plane[rows // 2 :: rows, columns // 2 :: columns], window))
+        start = np.delete(look.box.start - point - 0.5, axis)
+        tiles.append({"image": image, "start": start.round(2).tolist(), "shape": list(plane.shape)})
+    return tiles
+
+
+def _grey(values: NDArray[np.float32], window: ContrastLimits) -> NDArray[np.uint8]:
+    """The gamma lets dim nuclei show beside bright ones. NaN is black."""
+    start, end = (window.start, window.end) if window.start < window.end else (window.least, window.most)
+    if not start < end:
+        return np.zeros(values.shape, np.uint8)
+    levels = (np.fmin(np.fmax(values, start), end) - start) / np.float32(end - start)
+    return np.asarray(255 * levels**0.75 + 0.5).astype(np.uint8)
+
+
+def _brightness(readings: NDArray[np.void], whole: Box) -> dict[str, Any] | None:
+    if not len(readings):
+        return None
+    bands = _bands(readings["z"], whole.shape[0])
+    groups = [readings[bands == band] for band in np.unique(bands)]
+    return {
+        **{name: [float(np.median(group[name])) for group in groups] for name in ("z", "nucleus", "background")},
+        "nuclei": list(map(len, groups)),
+    }
+
+
+@dataclass(frozen=True, eq=False)
+class Crop:
+    box: Box
+    take: Callable[[NDArray[Any]], Any]  #: reduces the box's voxels to something small
+
+
+def read_crops(runner: Runner, volume: Volume, tasks: Sequence[Sequence[Crop]]) -> dict[Crop, Any]:
+    """Run each list of looks as one task."""
+    pieces = ((looks, _to_read(looks)) for looks in tasks if looks)
+    done = runner.map(volume, _take, pieces)
+    return {look: result for looks, results in done for look, result in zip(looks, results, strict=True)}
+
+
+def slices(positions: Sequence[Sequence[int]], voxels: NDArray[Any]) -> list[NDArray[np.float32]]:
+    """Return a stack of planes across each axis."""
+    return [_floats(np.moveaxis(voxels, axis, 0)[list(at)]) for axis, at in enumerate(positions)]
+
+
+def close_up(axis: int, voxels: NDArray[Any]) -> NDArray[np.float32]:
+    return _floats(voxels.squeeze(axis))
+
+
+def readings(box: Box, points: Points, diameter: Lengths, voxels: NDArray[Any]) -> NDArray[np.void]:
+    """Return a ``READING`` for each nucleus that has usable voxels."""
+    at = np.rint(points[:, None] - box.start + _STENCIL * diameter).astype(np.intp).clip(0, np.subtract(box.shape, 1))
+    within = _floats(voxels[*np.moveaxis(at, -1, 0)])
+    planes, plane_of = np.unique(at[:, 0, 0], return_inverse=True)
+    rows, columns = (math.ceil(side / _PLANE_SAMPLES) for side in box.shape[1:])
+    lines = _floats(voxels[:, ::rows][planes])
+    result = np.empty(len(points), READING)
+    result["z"], result["nucleus"] = points[:, 0], _quantile(within, 0.5)
+    noise = _noise(lines[..., :-1:columns], lines[..., 1::columns])[plane_of]
+    result["background"] = _quantile(lines[..., ::columns], 0.1)[plane_of] + _TENTH_SIGMAS * noise
+    return np.asarray(result[np.isfinite(result["nucleus"] + result["background"])])
+
+
+def _noise(left: NDArray[np.float32], right: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Of each plane, from the darker half of some pairs of neighbours, since in the other half edges add to it."""
+    sums = left + right
+    steps = np.where(sums <= _quantile(sums, 0.5)[:, None, None], abs(left - right), np.float32("nan"))
+    return np.asarray(np.nan_to_num(_quantile(steps, 0.5)) / _STEP_SIGMAS, np.float32)
+
+
+def _to_read(looks: Sequence[Crop]) -> list[Box]:
+    """A box that holds all the others is read alone."""
+    first = looks[0].box
+    return [first] if all(first.hull(look.box) == first for look in looks) else [look.box for look in looks]
+
+
+def _take(looks: Sequence[Crop], read: Reader) -> list[Any]:
+    if len(boxes := _to_read(looks)) > 1:
+        return [look.take(read(look.box)) for look in looks]
+    voxels = read(boxes[0])
+    return [look.take(voxels[look.box.within(boxes[0])]) for look in looks]
+
+
+def _floats(voxels: NDArray[Any]) -> NDArray[np.float32]:
+    """What is infinite, or too large to compute with, becomes NaN."""
+    if voxels.dtype.kind == "f":
+        voxels = np.where(is_usable(voxels), voxels, np.nan)
+    return voxels.astype(np.float32)
+
+
+def _quantile(values: NDArray[np.float32], share: float) -> NDArray[np.float32]:
+    """Of each item along the first axis. Unlike ``nanquantile``, this is fast, and silent where all are NaN."""
+    flat = values.reshape(len(values), math.prod(values.shape[1:]))
+    ordered = np.sort(np.c_[flat, np.full(len(flat), np.nan, np.float32)])  # an item may be empty
+    return np.asarray(ordered[np.arange(len(values)), (share * np.isfinite(ordered).sum(axis=1)).astype(np.intp)])

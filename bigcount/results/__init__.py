@@ -1,0 +1,1 @@
+"""The result of a count: its table, its summary, and its exports."""
