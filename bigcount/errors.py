@@ -7,13 +7,27 @@ import contextlib
 import re
 from collections.abc import Iterator
 
+# Only these count as options, so that a file name with dashes in it stays as it is.
+_OPTIONS = (
+    "adversarial-weight|axes|batch|block|box|boxes|cells|channel|device|diameter|gamma|input|labels|lambda|level|"
+    "marker-channels|marks|method|minutes|model|more|nuclei|reference|region-names|regions|rule|scene|scheduler|seed|"
+    "shape|single-stack|size|spacing|spatial-weight|steps|threshold|time|title|to|volumes|wait|workers"
+)
 _KEYWORDS = {"o": "out", "scene": "scenes", "time": "timepoints", "input": "source", "lambda": "stiffness"}
 _FLAGS = ("labels", "single_stack")
-_CHOICES = "auto|cpu|cuda|gan|watershed|objects|csv|parquet|centre|overlap|mutual|fiji|small|published|[tczyx]{2,5}"
-# A command in backticks is matched first, and left as it is.
+_CHOICES = (
+    "auto|cpu|cuda|gan|watershed|objects|centre|overlap|mutual|fiji|simultaneous|references|consecutive|sequential|"
+    "affine|[tczyx]{2,5}"
+)
 _OPTION = re.compile(
-    rf"`[^`]*`|(?<![^\s(])(?:--(?P<name>[a-z]+(?:-[a-z]+)*)|-o)(?=[,;)]?\s|\.?$)"
-    rf"(?: (?P<choice>{_CHOICES})\b| (?P<triple>Z,Y,X)| (?=\d))?"
+    rf"""
+    `[^`]*`                                                # a command, which is left as it is
+    | (?<=pass\ )--channel\ (?P<channel>.+)(?=\.$)         # advice that ends in a channel's name
+    | (?: (?<![^\s(])--(?P<name>{_OPTIONS}) | (?:(?<=with\ )|(?<=another\ ))-o )
+      (?=[,;:.)]*(?:\s|$))
+      (?: \ (?P<choice>{_CHOICES})\b | \ (?P<triple>Z,Y,X) | \ (?=-?\d) )?   # its value
+    """,
+    re.VERBOSE,
 )
 _is_command = False
 
@@ -52,6 +66,8 @@ def running_command() -> Iterator[None]:
 def _as_keyword(match: re.Match[str]) -> str:
     if match[0].startswith("`"):
         return match[0]
+    if channel := match["channel"]:
+        return f"channel={channel}" if channel.isdecimal() else f'channel="{channel}"'
     name = (match["name"] or "o").replace("-", "_")
     value = f'"{match["choice"]}"' if match["choice"] else "(z, y, x)" if match["triple"] else ""
     return f"{_KEYWORDS.get(name, name)}={'True' if name in _FLAGS else value}"

@@ -25,7 +25,7 @@ from bigcount.counting.calibration.diameter import are_alike, find_diameter, sam
 from bigcount.counting.count import count_volume
 from bigcount.counting.options import Options
 from bigcount.counting.plan import check_chunk_memory
-from bigcount.errors import BigcountError, FatalError
+from bigcount.errors import BigcountError, FatalError, for_caller
 from bigcount.io.folders import find_sources
 from bigcount.io.output import COUNTS, REPORT, Cache, OutputFolder
 from bigcount.io.remote import is_url, without_credentials
@@ -149,7 +149,8 @@ def _count_row(
     try:
         volume = require_opened(found)
         if volume.file_spacing_um and not np.allclose(volume.file_spacing_um, volume.spacing_um or 0, rtol=0.01):
-            logger.warning("--spacing replaces the %s µm that %s states.", show(volume.file_spacing_um), volume.name)
+            stated = show(volume.file_spacing_um)
+            logger.warning(for_caller("--spacing replaces the %s µm that %s states."), stated, volume.name)
         if out:
             out.check(volume.path)
         summary = count_volume(runner, volume, options, out, diameter).summary

@@ -1,4 +1,4 @@
-"""Count one volume. ``count_volume`` names every step, from top to bottom."""
+"""Count one volume. ``count_volume`` names every step, and the functions below it follow in the same order."""
 
 import contextlib
 import functools
@@ -8,9 +8,10 @@ import shutil
 import tempfile
 import weakref
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -69,135 +70,187 @@ def count_volume(
     check_chunk_memory(runner, volume)
     log_volume(runner, volume)
     with contextlib.ExitStack() as temporary, contextlib.ExitStack() as stack:
-        # Open. The stamp changes with the voxels. What a rerun finds saved, it neither reads nor decodes again.
-        stamp, setting = volume.stamp(), (release(), runner.device, runner.resources.versions)
-        folder = _work_folder(runner, out, options, stack, temporary)
-        cache = Cache(folder.work, (stamp, setting)) if folder and stamp else Cache()
-        readable = functools.cache(lambda: stack.enter_context(_readable(runner, volume, folder, options.progress)))
+        # Open the folder with the work of earlier runs. That work holds while the stamp of the voxels is the same.
+        stamp = volume.stamp()
+        folder = _lock_work_folder(runner, out, options, stack, temporary)
+        cache = Cache(folder.work, (stamp, _software(runner))) if folder and stamp else Cache()
+        readable = _stage_on_first_use(runner, volume, folder, options, stack)
 
         # Calibrate: how large and how bright the nuclei are, and whether the count is in doubt.
-        sampler = functools.cache(lambda: _sampler(runner, readable(), options))
-        diameter = choose_diameter(volume, options, sampler, cache, shared_diameter)
-        voxels = None if diameter is None else log_diameter(volume, diameter, is_estimated=options.estimates_diameter)
-        method = options.method.stand_in(volume.shape, voxels, options)
-        make_plan(runner, volume, method, voxels, options)  # what cannot fit is refused before the survey
-        calibration = calibrate(runner, readable, options, voxels, sampler, cache)
+        diameter, calibration = calibrate(runner, volume, readable, options, cache, shared_diameter)
 
         # Plan the blocks.
-        method = options.method.fit(volume.shape, calibration, options) if calibration.has_nuclei else method
-        work = repr((setting, method, calibration.has_nuclei, voxels, options.labels))
-        checkpoint = Checkpoint(folder.work, work, stamp) if folder else None
-        plan = make_plan(runner, volume, method, voxels, options, checkpoint.block_shape() if checkpoint else None)
+        plan, checkpoint = plan_blocks(runner, volume, calibration, options, folder, stamp)
         maps = BlockMaps.open(checkpoint, plan.tiling) if checkpoint and options.labels else None
 
-        # Map the blocks to the parts of cores in them, and merge those across the seams as they arrive.
-        part_ids, reused = PartIds(plan.tiling.grid) if maps else None, Counter[bool]()
-        blocks = stack.enter_context(
-            contextlib.closing(map_method(runner, readable, plan, checkpoint, maps, options, reused))
-        )
-        cores = method.accept(merge_seams(blocks, plan.tiling, part_ids)) if calibration.has_nuclei else iter(())
-        table = make_table(cores, method.grid, volume, voxels)
-        warnings = _warnings(volume, table, calibration, options)
+        # Map each block to the parts of cores in it. Blocks run as the merge asks for them.
+        tally = Counter[str]()
+        blocks = find_in_blocks(runner, readable, plan, checkpoint, maps, options.progress, tally)
+        stack.callback(blocks.close)
 
-        # Measure: whole nuclei and their properties, and each one's region.
+        # Merge the parts across the seams, and keep the cores that are nuclei.
+        part_ids = PartIds(plan.tiling.grid) if maps else None
+        cores = merge_seams(blocks, plan.tiling, part_ids) if calibration.has_nuclei else ()
+        table = make_table(plan.method.accept(cores), plan.method.grid, volume, calibration.diameter_voxels)
+        warnings = _log_warnings(volume, table, calibration, options)
+
+        # Measure whole nuclei, and find the region of each.
         labels = regions = None
-        if folder and maps and part_ids:
-            maps.number(part_ids.ids(table.names()), part_ids.firsts)
-            grower = LabelGrower(maps, method.grid, method.growth) if len(table) else None
-            labels = Labelling(runner, volume, readable, table, grower, folder, options.progress).run(work)
+        if folder and checkpoint and maps and part_ids:
+            grower = _label_grower(plan.method, maps, part_ids, table)
+            labels = Labelling(runner, volume, readable, table, grower, folder, options.progress).run(checkpoint.work)
             table = table.with_columns(labels.columns)
         if options.atlas:
             regions = options.atlas.place(runner, volume, table.parts(), progress=options.progress)
             table = table.with_columns(regions.columns)
         if volume.stamp() != stamp:
             raise BigcountError(f"{volume.name} changed while it was counted; once it is complete, count it again.")
-        summary = summarise(volume, table, options, diameter, calibration)
-        summary |= {"warnings": warnings, "regions": regions and regions.summary} | _describe_run(
-            runner, plan, reused[True]
-        )
 
         # Write the table, the summary and the report.
+        summary = _describe_count(volume, table, options, diameter, calibration, warnings, regions)
+        summary |= _describe_run(runner, plan, tally["reused"])
         if out and checkpoint:
-            pictures, curve = cache.get_or_compute(
-                "report",
-                (work, volume.spacing_um),
-                lambda: (
-                    gather_pictures(runner, readable(), table.parts, summary, method.INFO),
-                    sensitivity(runner, readable(), method, calibration, table.parts),
-                ),
-            )
-            report = render_report(summary, method.INFO, pictures, curve, regions.rows if regions else None)
-            out.write(_result_files(table, summary, report, options, labels, regions))
-            out.cache.set("stamp", stamp)  # for an audit
-            checkpoint.drop_others(plan.tiling.block)
-            labels.commit() if labels else drop_label_work(out)
-        array = open_labels_array(out.path / LABELS if out else labels.store) if labels else None
-        if array is not None:
-            weakref.finalize(array, temporary.pop_all().close)
-    return Result(summary, out.path if out else None, table, regions.rows if regions else None, array)
+            report = make_report(runner, readable, plan, calibration, table, summary, regions, cache, checkpoint)
+            write_result(out, table, summary, report, labels, regions, options.table)
+            _keep_only_this_work(out, checkpoint, plan, labels)
+        label_array = _open_labels(labels, out, temporary) if labels else None
+    return Result(summary, out.path if out else None, table, regions.rows if regions else None, label_array)
 
 
-def choose_diameter(
-    volume: Volume, options: Options, sampler: Callable[[], Sampler], cache: Cache, shared: PerAxis | None
-) -> Lengths | None:
-    """Return the given or the estimated diameter in the spacing's units, or None if the method does without."""
-    diameter = options.diameter
-    if options.estimates_diameter:
-        key = options.calibrating_model, volume.spacing_um, shared
-        diameter = cache.get_or_compute(
-            "diameter", key, lambda: find_diameter(sampler(), progress=options.progress, shared=shared)
+def log_volume(runner: Runner, volume: Volume) -> None:
+    """Log what was read from the input, and where it will be counted."""
+    channel, spacing_um = f", channel {volume.channel}" if volume.channel else "", volume.spacing_um
+    logger.info("Volume    %s voxels (z, y, x) of %s%s", show(volume.shape), volume.dtype.name, channel)
+    logger.info("Spacing   %s", f"{show(spacing_um)} µm" if spacing_um else "unknown: lengths are voxels")
+    logger.info("Device    %s, %d tasks at a time", runner.device, runner.slots)
+
+
+def _lock_work_folder(
+    runner: Runner,
+    out: OutputFolder | None,
+    options: Options,
+    stack: contextlib.ExitStack,
+    temporary: contextlib.ExitStack,
+) -> OutputFolder | None:
+    """Lock the output folder. Without one, labels need a temporary one, which lasts as long as ``temporary``."""
+    if options.labels and not out:
+        out = OutputFolder(Path(tempfile.mkdtemp(prefix="bigcount-")))
+        temporary.callback(shutil.rmtree, out.path)
+    folder = out and stack.enter_context(out.locked())
+    if folder and options.labels and not is_shared(runner, folder.work.absolute()):
+        raise FatalError(
+            f"Workers write the labels, but not all can reach {folder.path}; choose a shared disk with -o."
         )
-    return None if diameter is None else per_axis("--diameter", diameter)
+    return folder
+
+
+def _software(runner: Runner) -> object:
+    """Return what decides a result apart from the voxels and the options: the code, the device and the libraries."""
+    return release(), runner.device, runner.resources.versions
+
+
+def _stage_on_first_use(
+    runner: Runner, volume: Volume, folder: OutputFolder | None, options: Options, stack: contextlib.ExitStack
+) -> Callable[[], Volume]:
+    """Return a function that gives the volume, or a decoded copy where reading it in boxes would be slow.
+
+    A rerun that finds everything saved never calls it, and so decodes nothing.
+    """
+
+    @functools.cache
+    def readable() -> Volume:
+        place = folder.work if folder else Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        return stack.enter_context(staged(runner, volume, place, progress=options.progress))
+
+    return readable
 
 
 def calibrate(
     runner: Runner,
-    volume: Callable[[], Volume],
+    volume: Volume,
+    readable: Callable[[], Volume],
     options: Options,
-    diameter_voxels: Lengths | None,
-    sampler: Callable[[], Sampler],
     cache: Cache,
-) -> Calibration:
-    """Return the method's calibration, from an earlier run or from a sample of the volume, and log it."""
-    key = options.method_name, options.threshold, options.model, options.diameter, options.spacing, diameter_voxels
+    shared_diameter: PerAxis | None = None,
+) -> tuple[Lengths | None, Calibration]:
+    """Return the diameter in the spacing's units, and the method's calibration: from the cache, or from a sample.
+
+    The diameter is None if the method does without one.
+    """
+
+    @functools.cache
+    def sampler() -> Sampler:
+        assert options.calibrating_model
+        return sampler_for(runner, readable(), options.calibrating_model)
+
+    diameter = options.diameter
+    if options.estimates_diameter:
+        diameter = cache.get_or_compute(
+            "diameter",
+            (options.calibrating_model, volume.spacing_um, shared_diameter),
+            lambda: find_diameter(sampler(), progress=options.progress, shared=shared_diameter),
+        )
+    voxels = None if diameter is None else log_diameter(volume, diameter, is_estimated=options.estimates_diameter)
+    # Refuse what cannot fit in memory before the search for nuclei, which may read the whole volume.
+    make_plan(runner, volume, options.method.stand_in(volume.shape, voxels, options), voxels, options)
     values = cache.get_or_compute(
         "calibration",
-        key,
-        lambda: asdict(options.method.calibrate(runner, volume(), options, diameter_voxels, sampler)),
+        (options.method_name, options.threshold, options.model, options.estimates_diameter, volume.spacing_um, voxels),
+        lambda: asdict(options.method.calibrate(runner, readable(), options, voxels, sampler)),
     )
     calibration = Calibration.from_json(values)
     if intensity := calibration.intensity:
         logger.info("Levels    background %.5g, nucleus %.5g", intensity.background, intensity.nucleus)
-    if calibration.fitted_voxels and calibration.fitted_voxels != diameter_voxels:
+    if calibration.fitted_voxels and calibration.fitted_voxels != voxels:
         logger.info("Fitted    %s voxels, which the nuclei measure", show(calibration.fitted_voxels))
     if calibration.stripes_along:
         logger.info("Stripes   along %s, which are removed", "zyx"[calibration.stripes_along])
-    return calibration
+    return None if diameter is None else per_axis("--diameter", diameter), calibration
 
 
-def map_method(
+def plan_blocks(
     runner: Runner,
-    volume: Callable[[], Volume],
+    volume: Volume,
+    calibration: Calibration,
+    options: Options,
+    folder: OutputFolder | None,
+    stamp: str | None,
+) -> tuple[Plan, Checkpoint | None]:
+    """Fit the method to the volume, and return its plan with the checkpoint of its blocks, if there is a folder."""
+    voxels = calibration.diameter_voxels
+    if calibration.has_nuclei:
+        method = options.method.fit(volume.shape, calibration, options)
+    else:  # no block will run, but the summary still describes them
+        method = options.method.stand_in(volume.shape, voxels, options)
+    work = repr((_software(runner), method, calibration.has_nuclei, voxels, options.labels))
+    checkpoint = Checkpoint(folder.work, work, stamp) if folder else None
+    earlier_block = checkpoint.block_shape() if checkpoint else None
+    return make_plan(runner, volume, method, voxels, options, earlier_block), checkpoint
+
+
+def find_in_blocks(
+    runner: Runner,
+    readable: Callable[[], Volume],
     plan: Plan,
     checkpoint: Checkpoint | None,
     maps: BlockMaps | None,
-    options: Options,
-    reused: Counter[bool],
+    progress: Progress,
+    tally: Counter[str],
 ) -> Generator[tuple[Box, BlockCores], None, None]:
-    """Yield each block with the parts of cores in it, in any order. ``reused`` tallies which were saved."""
+    """Yield each block with the parts of cores in it, in any order. Saved blocks add to ``tally["reused"]``."""
     tiling, method = plan.tiling, plan.method
     work = functools.partial(find_in_block, method, runner.device, maps=maps, versions=runner.resources.versions)
     has_map = (lambda block: maps.path(block).exists()) if maps else None
     with (
-        contextlib.closing(map_blocks(runner, volume, tiling, work, method.source, checkpoint, has_map)) as blocks,
-        Bar(options.progress, "Counting", tiling.block_count, unit=" blocks") as bar,
+        contextlib.closing(map_blocks(runner, readable, tiling, work, method.source, checkpoint, has_map)) as blocks,
+        Bar(progress, "Counting", tiling.block_count, unit=" blocks") as bar,
     ):
         for box, arrays, is_reused in blocks:
-            reused[is_reused] += 1
+            tally["reused"] += is_reused
             bar.advance(is_reused=is_reused)
             yield box, BlockCores.from_arrays(arrays)
-    if reused[True]:
-        logger.info("Reused    %d of %d blocks from an earlier run", reused[True], tiling.block_count)
+    if tally["reused"]:
+        logger.info("Reused    %d of %d blocks from an earlier run", tally["reused"], tiling.block_count)
 
 
 def find_in_block(
@@ -226,8 +279,30 @@ def make_table(nuclei: Iterable[Cores], grid: Resampling, volume: Volume, diamet
     return Table(rows, volume.shape, volume.spacing_um, diameter_voxels, volume.origin)
 
 
-def summarise(
-    volume: Volume, table: Table, options: Options, diameter: Lengths | None, calibration: Calibration
+def _log_warnings(volume: Volume, table: Table, calibration: Calibration, options: Options) -> list[str]:
+    """Log and return the reasons why the count may be wrong."""
+    warnings = list(calibration.warnings)
+    if not len(table):
+        warnings.append(nothing_found(options.method.INFO, has_threshold=options.threshold is not None))
+    for warning in warnings:
+        logger.warning("%s: %s", volume.name, for_caller(warning))
+    return warnings
+
+
+def _label_grower(method: Method, maps: BlockMaps, part_ids: PartIds, table: Table) -> LabelGrower | None:
+    """Give the cores in the blocks' maps their ids in the table, and return what grows them, unless there are none."""
+    maps.number(part_ids.ids(table.names()), part_ids.firsts)
+    return LabelGrower(maps, method.grid, method.growth) if len(table) else None
+
+
+def _describe_count(
+    volume: Volume,
+    table: Table,
+    options: Options,
+    diameter: Lengths | None,
+    calibration: Calibration,
+    warnings: list[str],
+    regions: Placed | None,
 ) -> Summary:
     """Return the part of ``summary.json`` that tells what was counted, and how."""
     return {
@@ -256,76 +331,76 @@ def summarise(
         "intensity": calibration.intensity and asdict(calibration.intensity),
         "contrast": calibration.contrast if calibration.intensity else None,
         "stripes_along": "zyx"[calibration.stripes_along] if calibration.stripes_along else None,
-        "warnings": [],
+        "warnings": warnings,
         "table": TABLES[options.table],
         "labels": options.labels,
+        "regions": regions and regions.summary,
     }
 
 
-def log_volume(runner: Runner, volume: Volume) -> None:
-    """Log what was read from the input, and where it will be counted."""
-    channel, spacing_um = f", channel {volume.channel}" if volume.channel else "", volume.spacing_um
-    logger.info("Volume    %s voxels (z, y, x) of %s%s", show(volume.shape), volume.dtype.name, channel)
-    logger.info("Spacing   %s", f"{show(spacing_um)} µm" if spacing_um else "unknown: lengths are voxels")
-    logger.info("Device    %s, %d tasks at a time", runner.device, runner.slots)
-
-
-def _work_folder(
-    runner: Runner,
-    out: OutputFolder | None,
-    options: Options,
-    stack: contextlib.ExitStack,
-    temporary: contextlib.ExitStack,
-) -> OutputFolder | None:
-    """Lock the output folder. Without one, labels need a temporary one, which lasts as long as ``temporary``."""
-    if options.labels and not out:
-        out = OutputFolder(Path(tempfile.mkdtemp(prefix="bigcount-")))
-        temporary.callback(shutil.rmtree, out.path)
-    folder = out and stack.enter_context(out.locked())
-    if folder and options.labels and not is_shared(runner, folder.work.absolute()):
-        raise FatalError(
-            f"Workers write the labels, but not all can reach {folder.path}; choose a shared disk with -o."
-        )
-    return folder
-
-
-@contextlib.contextmanager
-def _readable(runner: Runner, volume: Volume, folder: OutputFolder | None, progress: Progress) -> Iterator[Volume]:
-    """Yield the volume, or a decoded copy of it where reading it in boxes would be slow."""
-    with (
-        contextlib.nullcontext(folder.work) if folder else tempfile.TemporaryDirectory() as place,
-        staged(runner, volume, Path(place), progress=progress) as readable,
-    ):
-        yield readable
-
-
-def _sampler(runner: Runner, volume: Volume, options: Options) -> Sampler:
-    assert options.calibrating_model
-    return sampler_for(runner, volume, options.calibrating_model)
-
-
-def _warnings(volume: Volume, table: Table, calibration: Calibration, options: Options) -> list[str]:
-    warnings = list(calibration.warnings)
-    if not len(table):
-        warnings.append(nothing_found(options.method.INFO, has_threshold=options.threshold is not None))
-    for warning in warnings:
-        logger.warning("%s: %s", volume.name, for_caller(warning))
-    return warnings
-
-
 def _describe_run(runner: Runner, plan: Plan, reused: int) -> Summary:
+    """Return the part of ``summary.json`` that tells where the count ran, and in which blocks."""
     blocks = {"blocks": plan.tiling.block_count, "blocks_reused": reused, "block": list(plan.input_block)}
     return {"device": runner.device, **blocks, "versions": runner.resources.versions}
 
 
-def _result_files(
-    table: Table, summary: Summary, report: str, options: Options, labels: Labelled | None, regions: Placed | None
-) -> dict[str, Callable[[Path], object] | Path]:
+def make_report(
+    runner: Runner,
+    readable: Callable[[], Volume],
+    plan: Plan,
+    calibration: Calibration,
+    table: Table,
+    summary: Summary,
+    regions: Placed | None,
+    cache: Cache,
+    checkpoint: Checkpoint,
+) -> str:
+    """Return the report's HTML. Its pictures and its curve of thresholds read the volume, and so are cached."""
+    pictures, curve = cache.get_or_compute(
+        "report",
+        (checkpoint.work, table.spacing_um),
+        lambda: (
+            gather_pictures(runner, readable(), table.parts, summary, plan.method.INFO),
+            sensitivity(runner, readable(), plan.method, calibration, table.parts),
+        ),
+    )
+    return render_report(summary, plan.method.INFO, pictures, curve, regions.rows if regions else None)
+
+
+def write_result(
+    out: OutputFolder,
+    table: Table,
+    summary: Summary,
+    report: str,
+    labels: Labelled | None,
+    regions: Placed | None,
+    table_format: str,
+) -> None:
+    """Replace the results in the output folder."""
     files: dict[str, Callable[[Path], object] | Path] = {
-        TABLES[options.table]: lambda path: WRITERS[options.table](path, table.parts()),
+        TABLES[table_format]: lambda path: WRITERS[table_format](path, table.parts()),
         SUMMARY: lambda path: path.write_text(summary_text(summary)),
         REPORT: lambda path: path.write_text(report, "utf-8", "replace"),
     }
     if regions:
         files[REGIONS] = lambda path: write_sheet(path, regions.rows)
-    return files | {LABELS: labels.store} if labels else files
+    if labels:
+        files[LABELS] = labels.store
+    out.write(files)
+
+
+def _keep_only_this_work(out: OutputFolder, checkpoint: Checkpoint, plan: Plan, labels: Labelled | None) -> None:
+    """Record what the written results came from, for a rerun or an audit, and drop the work of other runs."""
+    out.cache.set("stamp", checkpoint.stamp)
+    checkpoint.drop_others(plan.tiling.block)
+    if labels:
+        labels.commit()
+    else:
+        drop_label_work(out)
+
+
+def _open_labels(labels: Labelled, out: OutputFolder | None, temporary: contextlib.ExitStack) -> Any:
+    """Open the label volume as a zarr array. A temporary folder then lasts as long as that array."""
+    array = open_labels_array(out.path / LABELS if out else labels.store)
+    weakref.finalize(array, temporary.pop_all().close)
+    return array

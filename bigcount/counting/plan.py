@@ -10,11 +10,12 @@ from bigcount.blockwise.resources import IDLE_BYTES
 from bigcount.blockwise.run import Runner
 from bigcount.blockwise.staging import staging_bytes
 from bigcount.blockwise.tiling import Tiling, plan_tiling
+from bigcount.counting.calibration.contrast import windows_at
 from bigcount.counting.calibration.survey import USUAL_DIAMETER, survey_bytes
 from bigcount.counting.methods.base import Method
 from bigcount.counting.options import Options
-from bigcount.errors import BigcountError
-from bigcount.geometry import Lengths, Shape, as_shape
+from bigcount.errors import BigcountError, for_caller
+from bigcount.geometry import Box, Lengths, Shape, as_shape
 from bigcount.io.volume import Volume
 from bigcount.text import show, show_bytes
 
@@ -47,9 +48,12 @@ def make_plan(
     options: Options,
     earlier: Shape | None = None,
 ) -> Plan:
-    """Choose the blocks: as the options ask, or else an ``earlier`` run's, or else the usual ones if they fit."""
+    """Choose blocks that fit the workers' memory, for nuclei of ``diameter`` voxels.
+
+    They are as the options ask, or else of an ``earlier`` run's shape, or else the usual ones, halved until they fit.
+    """
     resources, shape, tile, step = runner.resources, method.grid.model_shape, method.tile, method.grid.step
-    window = survey_bytes(volume.shape, diameter or USUAL_DIAMETER, volume.dtype.itemsize)
+    window = _calibration_bytes(volume, method, diameter or USUAL_DIAMETER)
 
     def plan_for(tiling: Tiling) -> Plan:
         block = tiling.largest_block()
@@ -68,7 +72,7 @@ def make_plan(
             tiling = plan_tiling(shape, tile, step, as_shape(np.array(plan_for(tiling).input_block) // 2), 1)
     if earlier and tiling.block != earlier:
         reason = "--block differs" if options.block else "they need more memory"
-        logger.warning("The earlier run's blocks are not reused, since %s.", reason)
+        logger.warning("The earlier run's blocks are not reused, since %s.", for_caller(reason))
     if (plan := plan_for(tiling)).worker_bytes > resources.memory:
         remedy = "pass a smaller --block" if tiling.block != tile else "give it more memory"
         raise BigcountError(
@@ -90,6 +94,17 @@ def check_chunk_memory(runner: Runner, volume: Volume) -> None:
             f"A worker needs {show_bytes(needed)} to decode a chunk of {volume.name}, but has "
             f"{show_bytes(runner.resources.memory)}; store it in chunks smaller than {show(volume.chunks)}."
         )
+
+
+def _calibration_bytes(volume: Volume, method: Method, diameter: Lengths) -> int:
+    """Return the most that a task of the calibration holds: a window of the survey, or one that the generator sees."""
+    itemsize = volume.dtype.itemsize
+    most = survey_bytes(volume.shape, diameter, itemsize)
+    if method.INFO.runs_network:
+        window = max(windows_at([(0, 0, 0)], volume.shape, diameter), key=lambda box: box.size)
+        on_grid = Box.of(np.minimum(np.ceil(np.divide(window.shape, method.grid.step)), method.grid.model_shape))
+        most = max(most, itemsize * window.size + method.memory(on_grid, itemsize))
+    return most
 
 
 def _decoding_bytes(volume: Volume, read: Shape) -> int:

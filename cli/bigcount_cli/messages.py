@@ -10,6 +10,7 @@ from bigcount.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 60
 logger = logging.getLogger("bigcount")
+_progress_logger = logger.getChild("progress")  # a batch holds back what the parent logs about each volume
 
 
 class _AboveBars(logging.Handler):
@@ -53,6 +54,6 @@ def progress() -> Progress:
         nonlocal due
         if time.monotonic() > due:
             due = time.monotonic() + _SECONDS_BETWEEN_LINES
-            logger.info("%s: %s", step, f"{done / total:.0%}" if total else f"{done:,.0f} done")
+            _progress_logger.info("%s: %s", step, f"{done / total:.0%}" if total else f"{done:,.0f} done")
 
     return log

@@ -34,7 +34,6 @@ def test_count_prints_the_result_and_shows_what_it_assumed(folder, device):
     run = bigcount("count", "stack.tif", "-o", "out", "--diameter", "5", "--device", device, cwd=folder)
     assert (run.returncode, run.stdout) == (0, "24 nuclei\n")
     assert "0.5 × 0.5 × 0.5 µm" in run.stderr
-    assert re.search(r"Counting: 100%.*\d\d:\d\d<\d\d:\d\d", run.stderr)
     assert len((folder / "out/nuclei.csv").read_text().splitlines()) == 25
 
 

@@ -15,8 +15,9 @@ from phantoms import balls, scattered
 from writers import WRITERS
 
 import bigcount
-from bigcount.counting import batch as groups
-from bigcount.counting.batch import Entry, name_folders
+from bigcount.counting import batch as batching
+from bigcount.counting.batch import name_folders
+from bigcount.io.sources import Failure
 from bigcount.io.volume import StoredVoxels
 
 SHAPE = (32, 48, 64)
@@ -114,13 +115,14 @@ def test_volumes_that_belong_together_share_one_estimate_which_added_files_do_no
     widths = {"a": 10, "b": 11, "c": 9, "d": 10, "zoomed": 12.5, "other": 10, "late": 8, "empty": None}
     asked = []
 
-    def estimate(_runner, volume, _model, spacing_um, **_):
+    def estimate(sampler, **_):
+        volume = sampler.volume
         asked.append(volume.path.stem)
         if not (width := widths[volume.path.stem.rstrip("012345")]):
             raise bigcount.BigcountError("too empty")
-        return [width * step for step in spacing_um]
+        return [width * step for step in volume.spacing_um]
 
-    monkeypatch.setattr(groups, "find_diameter", estimate)
+    monkeypatch.setattr(batching, "find_diameter", estimate)
     for name, step in {"a": 0.5, "b": 0.5, "c": 0.5, "zoomed": 0.4 + 0.03, "other": 2}.items():
         save(tmp_path / f"in/{name}.tif", diameter=widths[name], step=step)
     save(tmp_path / "in/empty.tif", 0)
@@ -167,12 +169,12 @@ def test_a_volume_that_fails_when_it_is_read_or_whose_result_was_edited_gets_its
 def test_a_volume_that_suits_no_shared_diameter_is_left_out_of_the_plan_and_the_count(
     count, count_all, tmp_path, monkeypatch
 ):
-    def estimate(_runner, volume, *_, **__):
-        if volume.path.stem != "a":
+    def estimate(sampler, **_):
+        if sampler.volume.path.stem != "a":
             raise bigcount.BigcountError("too empty")
         return [5, 5, 5]
 
-    monkeypatch.setattr(groups, "find_diameter", estimate)
+    monkeypatch.setattr(batching, "find_diameter", estimate)
     save(tmp_path / "a.tif")
     save(tmp_path / "unlike.tif", 0, step=1)
     metadata = {"axes": "ZYX", "unit": "um", "spacing": 0.5}
@@ -181,7 +183,7 @@ def test_a_volume_that_suits_no_shared_diameter_is_left_out_of_the_plan_and_the_
     counted, thin, unlike = count_all(tmp_path).rows
     assert counted["count"] == 24
     assert "less than half a nucleus" in thin["error"]
-    assert "pass --diameter" in unlike["error"]
+    assert "pass diameter=" in unlike["error"]
 
 
 def test_results_can_lie_beside_the_inputs(count_all, tmp_path):
@@ -204,6 +206,8 @@ PARTS = st.sampled_from(
 
 @given(st.lists(st.tuples(st.lists(PARTS, min_size=1, max_size=3), st.none() | PARTS), min_size=1, max_size=8))
 def test_every_volume_gets_a_plain_folder_of_its_own(volumes):
-    folders = name_folders([Entry("/".join(parts), scene=scene) for parts, scene in volumes])
+    folders = name_folders(
+        [Failure(bigcount.BigcountError(), "/".join(parts), scene=scene) for parts, scene in volumes]
+    )
     assert len({name.casefold() for name in folders}) == len(volumes)
     assert all(0 < len(name.encode()) < 255 and not set(name) & set("./ =") for name in folders)

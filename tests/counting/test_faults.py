@@ -46,7 +46,7 @@ def test_more_nuclei_than_sixteen_bits_can_number(count, tmp_path, method, block
 
 def test_a_block_past_32_bit_indices_is_split():
     shape = (2048, 2048, 2048)
-    tiling = plan_tiling(shape, (128, 128, 128), (1, 1, 1), asked=shape, slots=1)
+    tiling = plan_tiling(shape, (128, 128, 128), (1, 1, 1), shape, slots=1)
     assert max(block.size for block in tiling.blocks()) < 2**31
     assert sum(block.size for block in tiling.blocks()) == 2048**3
 

@@ -164,7 +164,7 @@ def test_default_blocks_shrink_to_fit_and_a_plan_that_cannot_is_refused_with_bot
         with pytest.raises(bigcount.BigcountError, match="more memory"):  # for the survey's windows
             bigcount.count(tmp_path, diameter=140, client=client, device="cpu")
         for call in (bigcount.forecast, bigcount.count):
-            with pytest.raises(bigcount.BigcountError, match=r"needs \d\.\d+ GiB .* has 0.91 GiB; .*smaller --block"):
+            with pytest.raises(bigcount.BigcountError, match=r"needs \d\.\d+ GiB .* has 0.91 GiB; .*smaller block="):
                 call(tmp_path, method="objects", threshold=1, block=256, client=client, device="cpu")
 
 

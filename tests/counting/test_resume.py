@@ -1,18 +1,19 @@
 import os
 import shutil
+from dataclasses import asdict
 
 import dask.array as da
 import numpy as np
 import pytest
 import tifffile
+import torch
 import zarr
 from phantoms import balls, scattered
 
 import bigcount
-from bigcount.counting import steps
+from bigcount.counting import count as counting
 from bigcount.io.volume import StoredVoxels
-from bigcount.networks.counting_gan import save_model
-from bigcount.networks.model import load_model
+from bigcount.networks.model import load_model, write_tensors
 
 SHAPE = (32, 100, 150)
 CENTRES = scattered(SHAPE)
@@ -77,20 +78,21 @@ def test_another_option_reuses_nothing(run, store, tmp_path, change):
 
 def test_another_model_under_the_same_name_reuses_nothing(run, store, tmp_path):
     model = load_model()
+    tensors = {name: torch.tensor(values) for name, values in model.tensors.items()}
     for _ in range(2):
-        model.generator.heads["distance"].bias.data -= 0.3
-        save_model(tmp_path / "model", model.generator, model.config, {}, model.integer)
+        tensors["heads.distance.bias"] -= 0.3
+        write_tensors(tmp_path / "model", "model", tensors, {"settings": asdict(model.config)})
         assert run(store, model=tmp_path / "model") == 0
 
 
 def test_another_release_reuses_nothing(run, store, monkeypatch):
     run(store)
-    monkeypatch.setattr(steps, "release", lambda: "another")
+    monkeypatch.setattr(counting, "release", lambda: "another")
     assert run(store) == 0
 
 
 def test_a_worker_whose_libraries_differ_from_the_first_ones_ends_the_run(store, monkeypatch):
-    monkeypatch.setattr(steps, "library_versions", lambda real=steps.library_versions: real() | {"torch": "1.0"})
+    monkeypatch.setattr(counting, "library_versions", lambda real=counting.library_versions: real() | {"torch": "1.0"})
     with pytest.raises(bigcount.BigcountError, match=r"versions 1.0 and .* of torch"):
         bigcount.count(store, diameter=10, device="cpu")
 
@@ -129,7 +131,7 @@ def test_a_copy_of_the_input_resumes_and_is_read_only_once(count, run, store, tm
 
 def test_altered_and_renamed_work_files_are_not_trusted(run, store, tmp_path):
     run(store)
-    note, (journal,) = tmp_path / "out/.bigcount/measures.note", tmp_path.glob("out/.bigcount/*.blocks")
+    note, (journal,) = tmp_path / "out/.bigcount/calibration.note", tmp_path.glob("out/.bigcount/*.blocks")
     usual = f'"threshold": {load_model().config.threshold}'
     assert usual in note.read_text()
     note.write_text(note.read_text().replace(usual, '"threshold": 0.95'))
@@ -139,12 +141,12 @@ def test_altered_and_renamed_work_files_are_not_trusted(run, store, tmp_path):
 
 
 def test_an_input_that_changes_during_the_run_gives_no_total(count, run, store, tmp_path, monkeypatch):
-    def merge_and_write(*arguments, merge=steps.merge_seams):
+    def merge_and_write(*arguments, merge=counting.merge_seams):
         yield from merge(*arguments)
         zarr.open_array(store)[:, :32, :32] = 200
 
     with monkeypatch.context() as patch:
-        patch.setattr(steps, "merge_cores", merge_and_write)
+        patch.setattr(counting, "merge_seams", merge_and_write)
         with pytest.raises(bigcount.BigcountError, match="changed while it was counted"):
             count(store, diameter=10, block=1, out=tmp_path / "out")
     assert not (tmp_path / "out/summary.json").exists()

@@ -8,9 +8,10 @@ import pytest
 from phantoms import assert_found, balls, scattered
 
 from bigcount.backend import get_backend
-from bigcount.counting import foreground as background
+from bigcount.counting import foreground
 from bigcount.counting.calibration import Calibration
 from bigcount.counting.methods import gan
+from bigcount.counting.options import Options
 from bigcount.geometry import Box
 from bigcount.networks.model import Intensity, load_model
 
@@ -30,7 +31,7 @@ def drawn(monkeypatch):
 
 @pytest.fixture
 def no_rule(monkeypatch):
-    return lambda: monkeypatch.setattr(background, "_LEAST_SHARE", -1)
+    return lambda: monkeypatch.setattr(foreground, "_LEAST_SHARE", -1)
 
 
 @pytest.mark.parametrize("diameter", [(10, 10, 10), (3, 12, 12), (16, 16, 16)], ids=str)
@@ -44,12 +45,12 @@ def test_the_faintest_nuclei_that_the_generator_finds_are_kept(device, no_rule, 
         return balls(shape, centres, brightness=brightness * 10_000, **options)
 
     def sweep():
-        finder = gan.plan_gan(shape, diameter, measures, load_model()).finder
-        block = Box.of(finder.scale.model_shape)
-        found = [finder.find(get_backend(device), block, lambda box, i=image: i[box.slices]) for image in images]
-        return [len(cores.sums) for cores in finder.accept(each.cores for each in found)]
+        method = gan.Gan.fit(shape, calibration, Options.load())
+        block = Box.of(method.grid.model_shape)
+        found = [method.find(get_backend(device), block, lambda box, i=image: i[box.slices]) for image in images]
+        return [len(cores.sums) for cores in method.accept(each.cores for each in found)]
 
-    measures = Calibration(load_model().config.threshold, Intensity(20_000, 30_000), 10_000)
+    calibration = Calibration(diameter, load_model().config.threshold, Intensity(20_000, 30_000), 10_000)
     images = [draw(max(noise, 0.025) * factor) for factor in (0.1, 0.6, 0.9, 1.4, 4)]
     with_rule = sweep()
     no_rule()
@@ -92,3 +93,27 @@ def test_the_rule_changes_no_row_in_real_tissue(count, data, no_rule):
     no_rule()
     assert len(with_rule) == 5
     assert with_rule == tables()
+
+
+def covered(device, mask):
+    backend = get_backend(device)
+    boxes, times = foreground.bounding_boxes(backend, backend.xp.asarray(mask), 5), np.zeros(mask.shape, np.uint8)
+    for box in boxes:
+        times[box.slices] += 1
+    return boxes, times
+
+
+@pytest.mark.parametrize("marks", [0, 1, 5, 50, 5000])
+def test_every_marked_voxel_is_in_one_box(device, marks):
+    mask = np.zeros((70, 201, 190), bool)
+    mask[*np.random.default_rng(marks).integers(mask.shape, size=(marks, 3)).T] = True
+    boxes, times = covered(device, mask)
+    assert times[mask].all()
+    assert times.max() == bool(marks)
+    assert sum(box.size for box in boxes) == times.sum()  # none reaches outside
+
+
+def test_far_clumps_are_covered_apart_and_near_ones_together(device):
+    mask = np.zeros((64, 256, 256), bool)
+    mask[20:40, 20:40, 20:40] = mask[20:40, 20:40, 50:60] = mask[5:60, 200:, 200:] = True
+    assert [box.shape for box in covered(device, mask)[0]] == [(32, 32, 48), (64, 64, 64)]

@@ -59,5 +59,5 @@ def test_one_nucleus_is_enough(count):
     ],
 )
 def test_a_volume_with_nothing_to_measure_is_refused(count, image, cause):
-    with pytest.raises(BigcountError, match=f"{cause}.*pass --diameter"):
+    with pytest.raises(BigcountError, match=f"{cause}.*pass diameter="):
         count(image)

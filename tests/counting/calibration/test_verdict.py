@@ -10,6 +10,7 @@ import tifffile
 from phantoms import balls, scattered
 
 import bigcount
+from bigcount.errors import for_caller
 
 SHAPE = (64, 96, 96)
 CENTRES = scattered(SHAPE)
@@ -64,7 +65,9 @@ def test_a_warning_reaches_the_log_the_summary_the_table_and_both_pages(count, t
     bigcount.count_all(tmp_path / "in", out=(out := tmp_path / "out"), diameter=10, **count.keywords)
     (warning,) = json.loads((out / "empty/summary.json").read_text())["warnings"]
     assert pd.read_csv(out / "counts.csv").warnings.fillna("").tolist() == [warning, ""]
-    for text in (caplog.text, (out / "report.html").read_text(), (out / "empty/report.html").read_text()):
+    assert for_caller(warning) in caplog.text
+    assert "check diameter= and channel=" in caplog.text
+    for text in ((out / "report.html").read_text(), (out / "empty/report.html").read_text()):
         assert warning in text
     assert warning not in (out / "full/report.html").read_text()
 

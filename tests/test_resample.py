@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bigcount import resample as scaling
+from bigcount import resample
 from bigcount.backend import get_backend
 from bigcount.geometry import Box
 from bigcount.resample import Resampling, read_resampled
@@ -39,7 +39,7 @@ def test_large_nuclei_are_read_in_slabs(monkeypatch):
     image = np.random.default_rng(0).random((50, 20, 20))
     scale = Resampling(image.shape, (5, 4, 4))
     whole = resampled("cpu", image, scale)
-    monkeypatch.setattr(scaling, "_SLAB_VOXELS", 3000)
+    monkeypatch.setattr(resample, "_SLAB_VOXELS", 3000)
     sizes = []
 
     def read(box):
