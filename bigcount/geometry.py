@@ -20,17 +20,19 @@ Reader = Callable[["Box"], NDArray[Any]]  #: returns the (z, y, x) voxels in a b
 
 
 def as_shape(values: Iterable[float]) -> Shape:
+    """Return three numbers as a (z, y, x) tuple of Python integers, cutting off any fraction."""
     z, y, x = values
     return int(z), int(y), int(x)
 
 
 def as_lengths(values: Iterable[float]) -> Lengths:
+    """Return three numbers as a (z, y, x) tuple of Python floats."""
     z, y, x = values
     return float(z), float(y), float(x)
 
 
 def per_axis(option: str, given: PerAxis) -> Lengths:
-    """Spread one positive number over z, y and x, or take three."""
+    """Spread one positive number over z, y and x, or take three. Anything else is an error that names ``option``."""
     try:
         values = np.broadcast_to(np.asarray(given, float), 3)
     except (TypeError, ValueError):
@@ -58,6 +60,7 @@ class Box:
 
     @classmethod
     def of(cls, shape: Iterable[int]) -> Box:
+        """Make the box of a whole array of ``shape``."""
         return cls((0, 0, 0), as_shape(shape))
 
     @classmethod
@@ -73,30 +76,38 @@ class Box:
 
     @property
     def shape(self) -> Shape:
+        """The number of voxels along z, y and x, which is never negative."""
         return as_shape(max(b - a, 0) for a, b in self.spans)
 
     @property
     def size(self) -> int:
+        """The number of voxels."""
         return math.prod(self.shape)
 
     @property
     def spans(self) -> list[tuple[int, int]]:
+        """The start and the stop along z, y and x."""
         return list(zip(self.start, self.stop, strict=True))
 
     @property
     def slices(self) -> tuple[slice, ...]:
+        """The slices that pick this box from the whole volume."""
         return tuple(slice(a, b) for a, b in self.spans)
 
     def grow(self, margin: int) -> Box:
+        """Move every face outward by ``margin`` voxels, or inward if that is negative."""
         return Box(as_shape(a - margin for a in self.start), as_shape(b + margin for b in self.stop))
 
     def shift(self, by: Iterable[int]) -> Box:
+        """Move the box by (z, y, x) voxels."""
         return Box.spanning((a + step, b + step) for (a, b), step in zip(self.spans, by, strict=True))
 
     def intersect(self, other: Box) -> Box:
+        """Return the voxels that both boxes hold. Its ``size`` is 0 if they do not meet."""
         return Box(as_shape(map(max, self.start, other.start)), as_shape(map(min, self.stop, other.stop)))
 
     def hull(self, other: Box) -> Box:
+        """Return the smallest box that holds both boxes."""
         return Box(as_shape(map(min, self.start, other.start)), as_shape(map(max, self.stop, other.stop)))
 
     def within(self, outer: Box) -> tuple[slice, ...]:
@@ -119,7 +130,7 @@ class Box:
 
 
 def densities(count: int, voxels: int, spacing_um: Lengths | None) -> dict[str, float | None]:
-    """Describe a count in some voxels, as every table and summary does."""
+    """Return a count with its volume and densities, under the keys that every table and summary uses."""
     volume_mm3 = voxels * math.prod(spacing_um) / 1e9 if spacing_um else None
     return {
         "count": count,

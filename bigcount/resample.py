@@ -37,7 +37,7 @@ class Resampling:
 
     @property
     def step(self) -> Lengths:
-        """Input voxels in one model voxel."""
+        """The input voxels in one model voxel, along z, y and x."""
         return as_lengths(a / b for a, b in zip(self.input_shape, self.model_shape, strict=True))
 
     def to_input(self, points: NDArray[np.floating]) -> NDArray[np.floating]:
@@ -69,24 +69,24 @@ class Resampling:
 
 def regrid(voxels: NDArray[Any], shape: Shape, blanks: tuple[float, ...] = ()) -> NDArray[np.float32]:
     """Resample a whole array on the CPU, as ``read_resampled`` does."""
-    scale = Resampling(as_shape(voxels.shape), shape, blanks)
-    return np.asarray(read_resampled(get_backend("cpu"), lambda box: voxels[box.slices], scale, Box.of(shape)))
+    grid = Resampling(as_shape(voxels.shape), shape, blanks)
+    return np.asarray(read_resampled(get_backend("cpu"), lambda box: voxels[box.slices], grid, Box.of(shape)))
 
 
-def read_resampled(backend: Backend, read: Reader, scale: Resampling, box: Box) -> Array:
+def read_resampled(backend: Backend, read: Reader, grid: Resampling, box: Box) -> Array:
     """Return a box of the model's grid as float32. Missing voxels are left out of each mean, or give ``-inf``."""
     image = backend.xp.empty(box.shape, np.float32)
-    for part, values in resampled_slabs(backend, read, scale, box):
+    for part, values in resampled_slabs(backend, read, grid, box):
         image[part.within(box)] = values
     return image
 
 
-def resampled_slabs(backend: Backend, read: Reader, scale: Resampling, box: Box) -> Iterator[tuple[Box, Array]]:
+def resampled_slabs(backend: Backend, read: Reader, grid: Resampling, box: Box) -> Iterator[tuple[Box, Array]]:
     """Yield what ``read_resampled`` returns in runs of planes, which on a CPU are small enough to stay in the cache."""
-    xp, (positions, weights) = backend.xp, scale.taps(0, box)
-    arriving = _resample_planes(backend, read, scale, box)
+    xp, (positions, weights) = backend.xp, grid.taps(0, box)
+    arriving = _resample_planes(backend, read, grid, box)
     held: list[_Planes] = []
-    for part in slabs(box, 2 * backend.batch_voxels / max(scale.step[0], 1)):
+    for part in slabs(box, 2 * backend.batch_voxels / max(grid.step[0], 1)):
         own = part.within(box)[0]
         while not held or held[-1].stop <= positions[-1, own][-1]:
             held.append(next(arriving))
@@ -100,11 +100,11 @@ def resampled_slabs(backend: Backend, read: Reader, scale: Resampling, box: Box)
         yield part, image
 
 
-def reading_bytes(scale: Resampling, box: Box, itemsize: int) -> int:
+def reading_bytes(grid: Resampling, box: Box, itemsize: int) -> int:
     """Return the most that ``resampled_slabs`` holds. Two slabs overlap, and floats may need a mask."""
-    source = scale.source(box)
+    source = grid.source(box)
     held = min(source.size, 2 * max(_SLAB_VOXELS, math.prod(source.shape[1:])))
-    planes = 4 * math.ceil(scale.step[0]) * math.prod(box.shape[1:]) + 4 * math.prod(source.shape[1:])
+    planes = 4 * math.ceil(grid.step[0]) * math.prod(box.shape[1:]) + 4 * math.prod(source.shape[1:])
     return itemsize * held + 8 * planes
 
 
@@ -124,18 +124,18 @@ class _Planes(NamedTuple):
     missing: Array | None  #: the share of each that was no data, unless that is 0 everywhere
 
 
-def _resample_planes(backend: Backend, read: Reader, scale: Resampling, box: Box) -> Iterator[_Planes]:
-    xp, source = backend.xp, scale.source(box)
-    taps = {axis: scale.taps(axis, box) for axis in (1, 2)}
+def _resample_planes(backend: Backend, read: Reader, grid: Resampling, box: Box) -> Iterator[_Planes]:
+    xp, source = backend.xp, grid.source(box)
+    taps = {axis: grid.taps(axis, box) for axis in (1, 2)}
     along_y, along_x = (
         backend.interpolator(at - source.start[axis], weights, axis) for axis, (at, weights) in taps.items()
     )
     for slab in slabs(source):
         voxels = xp.asarray(read(slab))
-        for part in slabs(slab, backend.batch_voxels * min(math.prod(scale.step[1:]), 1)):
+        for part in slabs(slab, backend.batch_voxels * min(math.prod(grid.step[1:]), 1)):
             values, missing = voxels[part.within(slab)], None
             usable = is_usable(values) if values.dtype.kind == "f" else None
-            for blank in scale.blanks:
+            for blank in grid.blanks:
                 usable = values != blank if usable is None else usable & (values != blank)
             if usable is not None and not usable.all():
                 values, missing = xp.where(usable, values, 0), along_x(along_y((~usable).astype(np.float32)))

@@ -19,6 +19,7 @@ def test_the_wheel_holds_every_module_and_the_weights_and_runs_the_demo(root, tm
         for path in package.rglob("*.*")
     }
     assert packed == expected
+    assert "bigcount/__init__.pyi" in packed  # which lists the public names when the package is imported
 
     demo = "import bigcount, bigcount_cli.main as cli; print(bigcount.__file__); cli.main()"
     run = subprocess.run([sys.executable, "-c", demo, "demo"], cwd=tmp_path / "site", capture_output=True, text=True)

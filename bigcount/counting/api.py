@@ -148,7 +148,14 @@ def _with_options_of_count(function: Function) -> Function:
 
 @_with_options_of_count
 def count_all(*sources: Any, **options: Any) -> Batch:
-    """Count every volume in some files, folders or arrays, on one cluster. The options are those of ``count``.
+    """Count every volume in some files, folders or arrays, on one cluster.
+
+    Parameters
+    ----------
+    *sources
+        Anything that ``count`` takes, or folders of images, plates and time series.
+    **options
+        Those of ``count``. ``out`` gets a folder for each volume, ``counts.csv`` and an overview.
 
     Returns
     -------
@@ -160,12 +167,13 @@ def count_all(*sources: Any, **options: Any) -> Batch:
 
 @_with_options_of_count
 def forecast(*sources: Any, **options: Any) -> dict[str, Any]:
-    """Plan what ``count`` or ``count_all`` would do with these arguments, and write nothing.
+    """Plan what ``count`` or ``count_all`` would do with the same arguments, and write nothing.
 
     Returns
     -------
     dict
-        The blocks, and the bytes and seconds that the count takes if the volumes are full of dense tissue.
+        The number of ``blocks`` and their shape, ``block``, in voxels. Also ``worker_bytes``, ``output_bytes``,
+        ``seconds`` and others, which hold if the volumes are full of dense tissue.
     """
     volumes, checked, cluster, folder = _open(sources, **options)
     if not any(isinstance(volume, Volume) for volume in volumes):
@@ -176,15 +184,17 @@ def forecast(*sources: Any, **options: Any) -> dict[str, Any]:
 
 def count_one_or_all(*sources: Any, **options: Any) -> Result | Batch:
     """Do as ``count`` if the sources hold one volume, and otherwise as ``count_all``."""
-    volumes, *others = _open(sources, **options)
-    return _count_one(volumes[0], *others) if len(volumes) == 1 else _count_many(volumes, *others)  # type: ignore[arg-type]
+    volumes, checked, cluster, folder = _open(sources, **options)
+    if len(volumes) == 1:
+        return _count_one(volumes[0], checked, cluster, folder)
+    return _count_many(volumes, checked, cluster, folder)
 
 
 def _open(
     sources: Sequence[Any], out: Folder | None = None, **keywords: Any
 ) -> tuple[list[Volume | Failure], Options, Cluster, OutputFolder | None]:
     """Open the volumes, and make every check that needs no worker."""
-    inspect.signature(count).bind(sources, **keywords)
+    inspect.signature(count).bind(sources, **keywords)  # which refuses an unknown keyword as Python would
 
     def take(kind: Any) -> Any:
         return kind(**{each.name: keywords.pop(each.name) for each in fields(kind) if each.name in keywords})

@@ -11,7 +11,7 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
@@ -44,27 +44,33 @@ if TYPE_CHECKING:
 _MEASURED = ("channel", "count", "volume_mm3", "density_per_mm3", "voxels", "density_per_megavoxel")
 _SMALL_VOXELS = 2**25  # such volumes cannot keep a cluster busy alone
 _MOST_AT_ONCE = 32
-
 _ESTIMATES, _TRIES = 3, 24  # volumes of a group that its diameter comes from, and that may be tried for them
-
-Diameter = list[float]
-
 _LONGEST_NAME = 200  # bytes; file systems allow 255
 _EXTENSION = re.compile(r"(\.ome|\.companion)*(\.zarr)?\.[a-z][a-z\d]{1,4}$", re.IGNORECASE)
 
+Diameter = list[float]  #: along z, y and x, in the spacing's units
+_Outcome = tuple[dict[str, Any], Summary | None]  # a volume's row, and its summary if it was counted
 logger = logging.getLogger("bigcount.batch")
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """The counts of several volumes, one row each."""
+    """The counts of several volumes, one row each, as ``count_all`` returns them.
 
-    rows: list[dict[str, Any]] = field(repr=False)  #: the content of ``counts.csv``
-    summaries: list[dict[str, Any] | None] = field(repr=False)  #: for each row; None where it has no count
+    Attributes
+    ----------
+    rows : list of dict
+        The content of ``counts.csv``, which ``counts`` gives as a data frame.
+    summaries : list of dict or None
+        The content of each row's ``summary.json``, or None where it has no count.
+    """
+
+    rows: list[dict[str, Any]] = field(repr=False)
+    summaries: list[dict[str, Any] | None] = field(repr=False)
 
     @property
     def counts(self) -> pd.DataFrame:
-        """The content of ``counts.csv``."""
+        """The content of ``counts.csv``, as a data frame."""
         import pandas as pd
 
         return pd.DataFrame(self.rows).astype(dict.fromkeys(("timepoint", "count", "voxels"), "Int64"))
@@ -100,37 +106,21 @@ def _checked(found: Volume | Failure, options: Options) -> Volume | Failure:
 
 def count_batch(runner: Runner, volumes: list[Volume | Failure], options: Options, out: OutputFolder | None) -> Batch:
     """Count each volume into a folder of its own within ``out``, and write ``counts.csv`` and the overview."""
-    with out.locked() if out else contextlib.nullcontext(), _without_details(), contextlib.ExitStack() as stack:
+    with out.locked() if out else contextlib.nullcontext(), _without_details():
         logger.info("Volumes   %d\nDevice    %s, %d tasks at a time", len(volumes), runner.device, runner.slots)
         cache = out.cache if out else Cache()
         diameters = share_diameters(runner, volumes, options, cache) if options.estimates_diameter else None
         if out:
             out.write({})  # an earlier total must not stand beside this run's folders
         folders = name_folders(volumes, out.path if out else None)
-        bar = stack.enter_context(Bar(options.progress, "Volumes", len(volumes), unit=" volumes"))
 
-        def count(options: Options, index: int) -> tuple[dict[str, Any], Summary | None]:
+        def count(options: Options, index: int) -> _Outcome:
             folder = out and OutputFolder(out.path / folders[index])
             row, summary = _count_row(runner, volumes[index], options, folder, diameters[index] if diameters else None)
             logger.info("%d/%d  %s: %s", index + 1, len(volumes), folders[index], row["error"] or _brief(summary))
             return row, summary
 
-        small = [i for i, v in enumerate(volumes) if isinstance(v, Failure) or math.prod(v.shape) <= _SMALL_VOXELS]
-        pool, done = ThreadPoolExecutor(min(runner.slots + 1, _MOST_AT_ONCE)), {}
-        try:
-            counted = pool.map(functools.partial(count, replace(options, progress=False)), small)
-            for index in small:
-                done[index] = next(counted)
-                bar.advance()
-        except BaseException:
-            runner.close()
-            raise
-        finally:
-            pool.shutdown(cancel_futures=True)
-        for index in sorted(set(range(len(volumes))) - set(done)):
-            done[index] = count(options, index)
-            bar.advance()
-        rows, summaries = zip(*(done[index] for index in range(len(volumes))), strict=True)
+        rows, summaries = zip(*_count_each(runner, volumes, options, count), strict=True)
         if out:
             page = render_overview(rows, summaries)
             out.write(
@@ -142,9 +132,33 @@ def count_batch(runner: Runner, volumes: list[Volume | Failure], options: Option
     return Batch(list(rows), list(summaries))
 
 
+def _count_each(
+    runner: Runner, volumes: list[Volume | Failure], options: Options, count: Callable[[Options, int], _Outcome]
+) -> list[_Outcome]:
+    """Call ``count`` with each volume's index: for the small ones side by side, and then for the others in turn."""
+    small = [i for i, v in enumerate(volumes) if isinstance(v, Failure) or math.prod(v.shape) <= _SMALL_VOXELS]
+    pool, done = ThreadPoolExecutor(min(runner.slots + 1, _MOST_AT_ONCE)), {}
+    with Bar(options.progress, "Volumes", len(volumes), unit=" volumes") as bar:
+        try:
+            counted = pool.map(functools.partial(count, replace(options, progress=False)), small)
+            for index in small:
+                done[index] = next(counted)
+                bar.advance()
+        except BaseException:
+            runner.close()  # which ends the counts in the other threads
+            raise
+        finally:
+            pool.shutdown(cancel_futures=True)
+        for index in sorted(set(range(len(volumes))) - set(done)):
+            done[index] = count(options, index)
+            bar.advance()
+    return [done[index] for index in range(len(volumes))]
+
+
 def _count_row(
     runner: Runner, found: Volume | Failure, options: Options, out: OutputFolder | None, diameter: Diameter | None
-) -> tuple[dict[str, Any], Summary | None]:
+) -> _Outcome:
+    """Count one volume, and return its row and its summary. A failure gives a row with the reason."""
     summary, reason = None, None
     try:
         volume = require_opened(found)
@@ -167,7 +181,7 @@ def _count_row(
 
 
 def _diameter_used(summary: dict[str, Any] | None) -> list[float | None]:
-    """Return it in the spacing's units, after any correction."""
+    """Return the diameter of a count in the spacing's units, after any correction."""
     if not summary or summary["diameter_fitted_voxels"] in (None, summary["diameter_voxels"]):
         return list((summary and summary["diameter"]) or [None] * 3)
     return [float(f"{d:.3g}") for d in np.multiply(summary["diameter_fitted_voxels"], summary["spacing_um"] or 1)]
@@ -182,7 +196,7 @@ def _brief(summary: Any) -> str:
 
 @contextlib.contextmanager
 def _without_details() -> Iterator[None]:
-    """Keep one line a volume. Warnings name their volume, and pass."""
+    """Hold back the messages about each count, so that the log has one line a volume. Warnings pass."""
 
     def is_warning(record: logging.LogRecord) -> bool:
         return record.levelno >= logging.WARNING
@@ -292,6 +306,7 @@ def name_folders(volumes: list[Volume | Failure], out: Path | None = None) -> li
 
 
 def _names(volume: Volume | Failure) -> Iterator[str]:
+    """Yield the names that a volume's folder could have, from the shortest to the longest."""
     path = volume.listed_as
     *parents, file = (PurePath(path) if is_url(path) else Path(os.path.abspath(path))).parts  # noqa: PTH100
     within = [volume.well, volume.scene, None if volume.timepoint is None else f"t{volume.timepoint:04}"]

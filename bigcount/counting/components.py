@@ -18,40 +18,45 @@ _CORNERS = np.indices((2, 2, 2)).reshape(3, 8)
 
 @dataclass(frozen=True)
 class Cores:
-    """Cores, or the parts of them in one block. Integers add up exactly, however a core was cut."""
+    """Connected components of a thresholded map, or their parts in one block. Integer sums add up exactly."""
 
-    #: (n, 5 or more): voxels, weight, weight times z, y and x on the model's grid, and times any other values
+    #: (n, 5 or more): voxels, weight, weight times z, y and x on the method's grid, and times any other values
     sums: NDArray[np.int64]
     peaks: NDArray[np.uint8]  #: (n,): the highest distance
-    names: NDArray[np.int64] | None = None  #: (n,): from a ``PartIds``, where labels need one
+    names: NDArray[np.int64] | None = None  #: (n,): provisional ids from ``PartIds``, where labels need them
 
     @property
     def sizes(self) -> NDArray[np.int64]:
+        """The (n,) numbers of voxels."""
         return self.sums[:, 0]
 
     @property
     def centres(self) -> NDArray[np.float64]:
-        """(n, 3), on the model's grid."""
+        """The (n, 3) weighted centres, in voxels of the method's grid."""
         return np.asarray(self.sums[:, 2:5] / self.sums[:, 1:2])
 
     @property
     def means(self) -> NDArray[np.float64]:
-        """(n, k), of the other values."""
+        """The (n, k) weighted means of the other values, such as size and contrast."""
         return np.asarray(self.sums[:, 5:] / self.sums[:, 1:2])
 
     def select(self, keep: NDArray[np.bool_]) -> Cores:
+        """Return the cores that an (n,) mask marks."""
         return Cores(self.sums[keep], self.peaks[keep], None if self.names is None else self.names[keep])
 
 
 @dataclass(frozen=True)
 class BlockCores:
+    """A block's cores, and the points at which they touch other blocks."""
+
     cores: Cores
     seam_vertices: NDArray[np.int64]  #: (m,): the cores' vertices on another block, by flat index in ``vertex_grid``
     seam_cores: NDArray[np.int32]  #: (m,): the row of ``cores`` that each belongs to
-    map: NDArray[np.uint32] | None = None  #: for labels, as ``labels.maps`` describes it
+    map: NDArray[np.uint32] | None = None  #: for labels, as ``measuring.growth`` describes it
 
     @property
     def size(self) -> int:
+        """The number of cores and seam vertices, as a measure of memory."""
         return len(self.cores.peaks) + len(self.seam_vertices)
 
     def on_seams(self) -> NDArray[np.bool_]:
@@ -66,6 +71,7 @@ class BlockCores:
         return BlockCores(self.cores.select(keep), self.seam_vertices, rows[self.seam_cores])
 
     def to_arrays(self) -> dict[str, NDArray[Any]]:
+        """Return the arrays that a checkpoint saves, which leave out the map."""
         return {
             "sums": self.cores.sums,
             "peaks": self.cores.peaks,
@@ -75,6 +81,7 @@ class BlockCores:
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, NDArray[Any]]) -> BlockCores:
+        """Undo ``to_arrays``."""
         return cls(Cores(arrays["sums"], arrays["peaks"]), arrays["seam_vertices"], arrays["seam_cores"])
 
 

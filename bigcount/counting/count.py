@@ -1,6 +1,5 @@
 """Count one volume. ``count_volume`` names every step, and the functions below it follow in the same order."""
 
-import contextlib
 import functools
 import logging
 import math
@@ -9,6 +8,7 @@ import tempfile
 import weakref
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -33,17 +33,8 @@ from bigcount.counting.plan import Plan, check_chunk_memory, make_plan
 from bigcount.counting.sensitivity import sensitivity
 from bigcount.errors import BigcountError, FatalError, for_caller
 from bigcount.geometry import Box, Lengths, PerAxis, Reader, densities, per_axis
-from bigcount.io.output import (
-    FORMAT_VERSION,
-    LABELS,
-    REGIONS,
-    REPORT,
-    SUMMARY,
-    TABLES,
-    Cache,
-    OutputFolder,
-    summary_text,
-)
+from bigcount.io import output
+from bigcount.io.output import Cache, OutputFolder
 from bigcount.io.tables import WRITERS, write_sheet
 from bigcount.io.volume import Volume
 from bigcount.measuring.growth import BlockMaps, LabelGrower
@@ -69,7 +60,7 @@ def count_volume(
     """
     check_chunk_memory(runner, volume)
     log_volume(runner, volume)
-    with contextlib.ExitStack() as temporary, contextlib.ExitStack() as stack:
+    with ExitStack() as temporary, ExitStack() as stack:
         # Open the folder with the work of earlier runs. That work holds while the stamp of the voxels is the same.
         stamp = volume.stamp()
         folder = _lock_work_folder(runner, out, options, stack, temporary)
@@ -111,7 +102,7 @@ def count_volume(
         summary |= _describe_run(runner, plan, tally["reused"])
         if out and checkpoint:
             report = make_report(runner, readable, plan, calibration, table, summary, regions, cache, checkpoint)
-            write_result(out, table, summary, report, labels, regions, options.table)
+            write_result(out, table, summary, report, labels, regions)
             _keep_only_this_work(out, checkpoint, plan, labels)
         label_array = _open_labels(labels, out, temporary) if labels else None
     return Result(summary, out.path if out else None, table, regions.rows if regions else None, label_array)
@@ -126,11 +117,7 @@ def log_volume(runner: Runner, volume: Volume) -> None:
 
 
 def _lock_work_folder(
-    runner: Runner,
-    out: OutputFolder | None,
-    options: Options,
-    stack: contextlib.ExitStack,
-    temporary: contextlib.ExitStack,
+    runner: Runner, out: OutputFolder | None, options: Options, stack: ExitStack, temporary: ExitStack
 ) -> OutputFolder | None:
     """Lock the output folder. Without one, labels need a temporary one, which lasts as long as ``temporary``."""
     if options.labels and not out:
@@ -150,7 +137,7 @@ def _software(runner: Runner) -> object:
 
 
 def _stage_on_first_use(
-    runner: Runner, volume: Volume, folder: OutputFolder | None, options: Options, stack: contextlib.ExitStack
+    runner: Runner, volume: Volume, folder: OutputFolder | None, options: Options, stack: ExitStack
 ) -> Callable[[], Volume]:
     """Return a function that gives the volume, or a decoded copy where reading it in boxes would be slow.
 
@@ -171,12 +158,9 @@ def calibrate(
     readable: Callable[[], Volume],
     options: Options,
     cache: Cache,
-    shared_diameter: PerAxis | None = None,
+    shared: PerAxis | None,
 ) -> tuple[Lengths | None, Calibration]:
-    """Return the diameter in the spacing's units, and the method's calibration: from the cache, or from a sample.
-
-    The diameter is None if the method does without one.
-    """
+    """Return the diameter in the spacing's units, if there is one, and the calibration. Both may be cached."""
 
     @functools.cache
     def sampler() -> Sampler:
@@ -187,8 +171,8 @@ def calibrate(
     if options.estimates_diameter:
         diameter = cache.get_or_compute(
             "diameter",
-            (options.calibrating_model, volume.spacing_um, shared_diameter),
-            lambda: find_diameter(sampler(), progress=options.progress, shared=shared_diameter),
+            (options.calibrating_model, volume.spacing_um, shared),
+            lambda: find_diameter(sampler(), progress=options.progress, shared=shared),
         )
     voxels = None if diameter is None else log_diameter(volume, diameter, is_estimated=options.estimates_diameter)
     # Refuse what cannot fit in memory before the search for nuclei, which may read the whole volume.
@@ -213,7 +197,7 @@ def plan_blocks(
     volume: Volume,
     calibration: Calibration,
     options: Options,
-    folder: OutputFolder | None,
+    out: OutputFolder | None,
     stamp: str | None,
 ) -> tuple[Plan, Checkpoint | None]:
     """Fit the method to the volume, and return its plan with the checkpoint of its blocks, if there is a folder."""
@@ -223,7 +207,7 @@ def plan_blocks(
     else:  # no block will run, but the summary still describes them
         method = options.method.stand_in(volume.shape, voxels, options)
     work = repr((_software(runner), method, calibration.has_nuclei, voxels, options.labels))
-    checkpoint = Checkpoint(folder.work, work, stamp) if folder else None
+    checkpoint = Checkpoint(out.work, work, stamp) if out else None
     earlier_block = checkpoint.block_shape() if checkpoint else None
     return make_plan(runner, volume, method, voxels, options, earlier_block), checkpoint
 
@@ -242,7 +226,7 @@ def find_in_blocks(
     work = functools.partial(find_in_block, method, runner.device, maps=maps, versions=runner.resources.versions)
     has_map = (lambda block: maps.path(block).exists()) if maps else None
     with (
-        contextlib.closing(map_blocks(runner, readable, tiling, work, method.source, checkpoint, has_map)) as blocks,
+        closing(map_blocks(runner, readable, tiling, work, method.source, checkpoint, has_map)) as blocks,
         Bar(progress, "Counting", tiling.block_count, unit=" blocks") as bar,
     ):
         for box, arrays, is_reused in blocks:
@@ -306,7 +290,7 @@ def _describe_count(
 ) -> Summary:
     """Return the part of ``summary.json`` that tells what was counted, and how."""
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": output.FORMAT_VERSION,
         **densities(len(table), math.prod(volume.shape), volume.spacing_um),
         "unbiased": table.unbiased(),
         "input": volume.source,
@@ -332,7 +316,7 @@ def _describe_count(
         "contrast": calibration.contrast if calibration.intensity else None,
         "stripes_along": "zyx"[calibration.stripes_along] if calibration.stripes_along else None,
         "warnings": warnings,
-        "table": TABLES[options.table],
+        "table": output.TABLES[options.table],
         "labels": options.labels,
         "regions": regions and regions.summary,
     }
@@ -368,24 +352,19 @@ def make_report(
 
 
 def write_result(
-    out: OutputFolder,
-    table: Table,
-    summary: Summary,
-    report: str,
-    labels: Labelled | None,
-    regions: Placed | None,
-    table_format: str,
+    out: OutputFolder, table: Table, summary: Summary, report: str, labels: Labelled | None, regions: Placed | None
 ) -> None:
     """Replace the results in the output folder."""
+    write_table = WRITERS[Path(summary["table"]).suffix.lstrip(".")]
     files: dict[str, Callable[[Path], object] | Path] = {
-        TABLES[table_format]: lambda path: WRITERS[table_format](path, table.parts()),
-        SUMMARY: lambda path: path.write_text(summary_text(summary)),
-        REPORT: lambda path: path.write_text(report, "utf-8", "replace"),
+        summary["table"]: lambda path: write_table(path, table.parts()),
+        output.SUMMARY: lambda path: path.write_text(output.summary_text(summary)),
+        output.REPORT: lambda path: path.write_text(report, "utf-8", "replace"),
     }
     if regions:
-        files[REGIONS] = lambda path: write_sheet(path, regions.rows)
+        files[output.REGIONS] = lambda path: write_sheet(path, regions.rows)
     if labels:
-        files[LABELS] = labels.store
+        files[output.LABELS] = labels.store
     out.write(files)
 
 
@@ -399,8 +378,8 @@ def _keep_only_this_work(out: OutputFolder, checkpoint: Checkpoint, plan: Plan, 
         drop_label_work(out)
 
 
-def _open_labels(labels: Labelled, out: OutputFolder | None, temporary: contextlib.ExitStack) -> Any:
+def _open_labels(labels: Labelled, out: OutputFolder | None, temporary: ExitStack) -> Any:
     """Open the label volume as a zarr array. A temporary folder then lasts as long as that array."""
-    array = open_labels_array(out.path / LABELS if out else labels.store)
+    array = open_labels_array(out.path / output.LABELS if out else labels.store)
     weakref.finalize(array, temporary.pop_all().close)
     return array

@@ -41,6 +41,8 @@ logger = logging.getLogger("bigcount")
 
 @dataclass(frozen=True)
 class _Planned:
+    """One volume's plan, for a diameter that was given, estimated or assumed."""
+
     volume: Volume
     diameter_voxels: Lengths
     is_assumed: bool
@@ -48,10 +50,12 @@ class _Planned:
 
     @property
     def nuclei(self) -> int:
+        """How many nuclei the volume would hold as dense tissue."""
         return math.ceil(np.prod(np.divide(self.volume.shape, self.diameter_voxels) / _PITCH))
 
     @property
-    def work(self) -> int:
+    def grid_voxels(self) -> int:
+        """The number of voxels on the method's grid."""
         return math.prod(self.plan.tiling.shape)
 
 
@@ -77,10 +81,11 @@ def forecast_volumes(
     for refusal in refusals:
         logger.warning("Left out: %s", refusal)
 
-    largest = max(planned, key=lambda each: each.work)
+    largest = max(planned, key=lambda each: each.grid_voxels)
     log_volume(runner, largest.volume)
     reading, computing = _time_trials(runner, largest, options)
     busy = min(runner.slots, sum(each.plan.tiling.block_count for each in planned))
+    voxels_per_task = sum(each.grid_voxels for each in planned) / busy
     row_bytes, other_bytes = _ROW_BYTES[options.table], _SAVED_BYTES + _LABEL_BYTES * options.labels
     return {
         "volumes": len(planned),
@@ -103,11 +108,8 @@ def forecast_volumes(
         ),
         "scratch_bytes": max(staging_bytes(each.volume) for each in known.values()),
         "output_bytes_available": out and _free_bytes(out.path),
-        "seconds": sum(each.work for each in planned)
-        * (reading + computing)
-        * (1 + _LABEL_TIME * options.labels)
-        / busy,
-        "reading_seconds": sum(each.work for each in planned) * reading / busy,
+        "seconds": voxels_per_task * (reading + computing) * (1 + _LABEL_TIME * options.labels),
+        "reading_seconds": voxels_per_task * reading,
         "sufficient_level": None if largest.is_assumed else _sufficient_level(largest),
     }
 
@@ -160,6 +162,7 @@ def _trial(method: Method, device: Device, diameter: Lengths, part: Box, source:
 
 
 def _tissue(diameter: Lengths, box: Box) -> NDArray[np.uint8]:
+    """Draw a box of a lattice of nuclei, as dense as tissue."""
     z, y, x = (
         abs((along / across) % _PITCH - _PITCH / 2) < 0.35
         for along, across in zip(np.ogrid[box.slices], diameter, strict=True)

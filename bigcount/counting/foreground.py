@@ -27,17 +27,20 @@ _FULL = 0.7  # the share of a box from which no cut can pay for its halos
 
 @dataclass(frozen=True)
 class ForegroundMask:
+    """Marks the places in a volume where the generator needs to run."""
+
     cells: Resampling  #: from the grid that is read, onto the cells
     model_shape: Shape
-    least: float  #: the relief that counts
+    min_relief: float  #: in the intensities of the input
 
     @classmethod
     def fit(cls, shape: Shape, model_shape: Shape, model_diameter: float, contrast: float) -> ForegroundMask:
-        """Look at voxels on a grid of ``shape``, for a model whose grid has the same outer faces."""
+        """Set the mask up to read a grid of ``shape``, for nuclei of ``contrast`` that are ``model_diameter`` wide."""
         cells = np.clip(np.rint(np.multiply(model_shape, _CELLS_ACROSS / model_diameter)), 1, shape)
         return cls(Resampling(shape, as_shape(cells)), model_shape, _LEAST_SHARE * contrast)
 
     def source(self, block: Box) -> Box:
+        """Return the voxels that ``near`` reads for a block of the model's grid."""
         return self.cells.source(self._seen(block))
 
     def near(self, backend: Backend, read: Reader, block: Box) -> Array | bool:
@@ -46,7 +49,7 @@ class ForegroundMask:
         level = read_resampled(backend, read, self.cells, seen)
         level = xp.where(xp.isfinite(level), level, np.float32(0))
         around = backend.ndimage.gaussian_filter(level, _SMOOTHING, mode="nearest", truncate=_REACH / _SMOOTHING)
-        relief = backend.ndimage.maximum_filter(abs(level - around), 3) > self.least
+        relief = backend.ndimage.maximum_filter(abs(level - around), 3) > self.min_relief
         own = self._own(block)
         relief = relief[own.within(seen)]
         if relief.all() or not relief.any():
@@ -67,7 +70,7 @@ class ForegroundMask:
 
 
 def bounding_boxes(backend: Backend, mask: Array, margin: int) -> list[Box]:
-    """Return boxes that hold every true voxel once. Drawing one costs as much as its voxels within ``margin``."""
+    """Return disjoint boxes that hold every true voxel, and few voxels in all once each has grown by ``margin``."""
     cells = backend.xp.pad(mask, [(0, -side % _BOX_CELL) for side in mask.shape])
     for axis in range(3):
         cells = cells.reshape(*cells.shape[:axis], -1, _BOX_CELL, *cells.shape[axis + 1 :]).any(axis=axis + 1)

@@ -60,7 +60,7 @@ class Lighting:
         return self.means[is_known] - level[is_known]
 
     def limited(self, backend: Backend, contrast: float, widest: float = _WIDEST) -> Lighting:
-        """Keep nuclei of this ``contrast`` in sight beside something far darker or brighter, such as a margin."""
+        """Bound the ground and the span, so that nuclei of ``contrast`` show beside far darker or brighter things."""
         xp, (lowest, highest) = backend.xp, self.extremes
         median = functools.reduce(functools.partial(_median, backend), range(3), self.means)
         depth = xp.maximum(median - lowest, np.float32(0))

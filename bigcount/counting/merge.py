@@ -24,7 +24,7 @@ _Held = tuple[BlockCores, NDArray[np.intp]]  # with the site of each vertex
 
 
 def merge_seams(
-    blocks: Iterable[tuple[Box, BlockCores]], tiling: Tiling, lineage: PartIds | None = None, batch: int = _BATCH
+    blocks: Iterable[tuple[Box, BlockCores]], tiling: Tiling, part_ids: PartIds | None = None, batch: int = _BATCH
 ) -> Iterator[Cores]:
     """Yield every whole core once, in batches. Blocks may come in any order.
 
@@ -40,9 +40,9 @@ def merge_seams(
         first = 2 * np.floor_divide(box.start, tiling.block)
         awaited[*(slice(at, at + 3) for at in first)] -= 1
         if found.size:
-            if lineage:
+            if part_ids:
                 found = replace(
-                    found, cores=replace(found.cores, names=lineage.name(first // 2, len(found.cores.peaks)))
+                    found, cores=replace(found.cores, names=part_ids.name(first // 2, len(found.cores.peaks)))
                 )
             vertices = zip(
                 np.unravel_index(found.seam_vertices, vertex_grid(tiling.shape)), box.spans, first, strict=True
@@ -52,15 +52,15 @@ def merge_seams(
             arrived += found.size
         # Waiting for more than the front holds keeps the cost of carrying it in proportion.
         if arrived > max(batch, front):
-            whole, rest = _join(held, awaited, lineage)
+            whole, rest = _join(held, awaited, part_ids)
             held, front, arrived = [rest], rest[0].size, 0
             yield whole
     assert not awaited.any(), "a block is missing"
     if held:
-        yield _join(held, awaited, lineage)[0]
+        yield _join(held, awaited, part_ids)[0]
 
 
-def _join(held: list[_Held], awaited: NDArray[np.int8], lineage: PartIds | None) -> tuple[Cores, _Held]:
+def _join(held: list[_Held], awaited: NDArray[np.int8], part_ids: PartIds | None) -> tuple[Cores, _Held]:
     """Return the cores that are whole, and those that an awaited block may add to."""
     blocks, sites = [block for block, _ in held], np.concatenate([sites for _, sites in held])
     firsts = np.cumsum([0, *(len(block.cores.peaks) for block in blocks)])
@@ -76,7 +76,7 @@ def _join(held: list[_Held], awaited: NDArray[np.int8], lineage: PartIds | None)
     count, core_of_part = connected_components(graph, directed=False)
 
     names = [block.cores.names for block in blocks if block.cores.names is not None]
-    joined = lineage.join(np.concatenate(names), core_of_part, count) if lineage else None
+    joined = part_ids.join(np.concatenate(names), core_of_part, count) if part_ids else None
     sums = np.concatenate([block.cores.sums for block in blocks])
     cores = Cores(np.zeros((count, sums.shape[1]), np.int64), np.zeros(count, np.uint8), joined)
     for total, column in zip(cores.sums.T, sums.T, strict=True):
@@ -88,7 +88,10 @@ def _join(held: list[_Held], awaited: NDArray[np.int8], lineage: PartIds | None)
 
 
 class PartIds:
-    """Parts are named by numbers in the order of their arrival, and a joined core takes its parts' least name."""
+    """Tracks which parts became which nucleus, so that the labels can take the ids of the table.
+
+    Parts get provisional ids, or *names*, in the order of their arrival. A joined core takes the least among its parts.
+    """
 
     def __init__(self, grid: Shape) -> None:
         self.firsts = np.zeros(grid, np.int64)  #: the name of each block's first part
@@ -96,11 +99,13 @@ class PartIds:
         self._renamed: list[tuple[NDArray[np.int64], NDArray[np.int64]]] = []
 
     def name(self, block: Iterable[int], parts: int) -> NDArray[np.int64]:
+        """Return new provisional ids for the parts in the block at a (z, y, x) index of the tiling."""
         self.firsts[*block] = self._named
         self._named += parts
         return np.arange(self._named - parts, self._named)
 
     def join(self, names: NDArray[np.int64], core_of_part: NDArray[np.int32], cores: int) -> NDArray[np.int64]:
+        """Return each joined core's provisional id, and remember the ids that it replaces."""
         least = np.full(cores, self._named)
         np.minimum.at(least, core_of_part, names)
         changed = names != least[core_of_part]
@@ -108,7 +113,7 @@ class PartIds:
         return least
 
     def ids(self, names_in_order: Iterable[NDArray[np.int64]]) -> NDArray[np.uint32]:
-        """Return the id for each name, or 0 for a part of no nucleus."""
+        """Return the table's id for each provisional id, or 0 for a part of no nucleus."""
         ids, done = np.zeros(self._named, np.uint32), 0
         for names in names_in_order:
             ids[names] = np.arange(done, done := done + len(names)) + 1

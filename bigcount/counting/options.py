@@ -30,15 +30,15 @@ logger = logging.getLogger("bigcount")
 class Options:
     """How to count, with the model and the atlas opened. ``bigcount.count`` describes each option."""
 
-    diameter: PerAxis | None = None
-    spacing: PerAxis | None = None
+    diameter: PerAxis | None = None  #: in µm where the spacing is known, and otherwise in voxels
+    spacing: PerAxis | None = None  #: in µm
     method_name: str = "gan"
     threshold: float | None = None
-    block: Shape | None = None
+    block: Shape | None = None  #: in input voxels
     labels: bool = False
     table: str = "csv"
     progress: Progress = False
-    model_path: str | None = None
+    model_path: str | None = None  #: None for the shipped model
     model: Model | None = None  #: None where no network runs
     #: A generator that draws only distances cannot tell sizes, so the shipped one then calibrates.
     calibrating_model: Model | None = None
@@ -76,7 +76,7 @@ class Options:
 
     @property
     def method(self) -> type[Method]:
-        """The method that was chosen, not yet fitted to a volume."""
+        """The class of the chosen method."""
         return METHODS[self.method_name]
 
     @property
@@ -121,7 +121,7 @@ def diameter_in_voxels(volume: Volume, diameter: PerAxis) -> Lengths:
 
 
 def log_diameter(volume: Volume, diameter: PerAxis, *, is_estimated: bool) -> Lengths:
-    """Do as ``diameter_in_voxels``, and log both."""
+    """Convert a diameter to voxels with ``diameter_in_voxels``, log it in both units, and return the voxels."""
     voxels = diameter_in_voxels(volume, diameter)
     in_um = f"{show(per_axis('--diameter', diameter))} µm, or " if volume.spacing_um else ""
     logger.info("Diameter  %s%s voxels%s", in_um, show(voxels), " (estimated)" * is_estimated)

@@ -20,7 +20,7 @@ from bigcount.io.volume import Volume
 from bigcount.text import show, show_bytes
 
 _LABELLING_BYTES = 600 * 2**20  # for a shard of labels
-_WITH_FREED = 1.3  # the allocator keeps some of what a task has freed
+_ALLOCATOR_OVERHEAD = 1.3  # the allocator keeps some of what a task has freed
 _CHUNKS_AT_ONCE = 10  # that zarr decodes for one read
 _MOST_BLOCKS = 10**7
 logger = logging.getLogger("bigcount")
@@ -60,7 +60,7 @@ def make_plan(
         task = method.memory(block, volume.dtype.itemsize)
         if options.labels:
             task = max(task + 4 * block.size, min(_LABELLING_BYTES, 100 * math.prod(shape)))
-        each = max(round(_WITH_FREED * task), window) + _decoding_bytes(volume, method.source(block).shape)
+        each = max(round(_ALLOCATOR_OVERHEAD * task), window) + _decoding_bytes(volume, method.source(block).shape)
         return Plan(method, tiling, IDLE_BYTES + min(resources.threads, tiling.block_count) * each)
 
     def fits(tiling: Tiling) -> bool:

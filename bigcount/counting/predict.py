@@ -61,7 +61,7 @@ class Prediction:
         return backend.xp.ascontiguousarray(rows.transpose(0, 3, 1, 4, 2)).view(np.uint8).reshape(self.block.shape)
 
     def votes(self, position: list[Array]) -> list[Array]:
-        """Return the way from voxels of the volume to their nuclei's centres, in ``HEADS["votes"].step`` voxels."""
+        """Return the z, y and x offsets from voxels to their nuclei's centres, in ``HEADS["votes"].step`` voxels."""
         z, y, x = ((along & 2) >> 1 for along in position)
         first = self._cell(position) * HEADS["votes"].width + 12 * z + 6 * y + 3 * x
         # A vote starts from the middle of 2³ voxels.

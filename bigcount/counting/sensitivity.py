@@ -30,9 +30,9 @@ _MOST_INPUT = 2**24  # voxels in a cell, however large the nuclei
 def sensitivity(
     runner: Runner, volume: Volume, method: Method, calibration: Calibration, parts: Parts
 ) -> dict[str, Any] | None:
-    """Return ``thresholds`` and the count's ``ratios`` at them, or None where nothing was found.
+    """Return some ``thresholds`` and the count's ``ratios`` at them, or None where nothing was found.
 
-    The sample is of ``nuclei`` in so many ``places``.
+    The dictionary also gives the size of the sample: its ``nuclei``, and the ``places`` that hold them.
     """
     side, margin = method.SAMPLED_CELL
     draws, thresholds = _draw_cells(parts, volume.origin, method.grid, side), method.nearby_thresholds(calibration)
@@ -55,6 +55,7 @@ def sensitivity(
 def _count_at_each(
     method: Method, device: Device, thresholds: list[float], piece: tuple[Box, Box], read: Reader
 ) -> list[int]:
+    """Return the number of nuclei centred in a cell at each threshold, on a worker."""
     cell, block = piece
     swept = zip(thresholds, method.sweep(get_backend(device), block, read, thresholds), strict=True)
     # Taking one batch ends ``accept`` before it logs anything about the whole volume.
@@ -62,16 +63,17 @@ def _count_at_each(
     return [len(inside(cores.centres, cell)) for cores in nuclei]
 
 
-def _draw_cells(parts: Parts, origin: Shape, scale: Resampling, side: int) -> Counter[Box]:
-    side = min(side, int(np.cbrt(_MOST_INPUT / math.prod(scale.step))))
-    grid = np.rint(np.divide(scale.model_shape, max(side, 8))).clip(1)
-    size = np.ceil(scale.model_shape / grid)
+def _draw_cells(parts: Parts, origin: Shape, grid: Resampling, side: int) -> Counter[Box]:
+    """Draw cells of the method's grid in proportion to their nuclei, and return how often each was drawn."""
+    side = min(side, int(np.cbrt(_MOST_INPUT / math.prod(grid.step))))
+    cells = np.rint(np.divide(grid.model_shape, max(side, 8))).clip(1)
+    size = np.ceil(grid.model_shape / cells)
     sample = TopRows(_MOST_DRAWS)
-    for part, lots in with_random_keys(parts):
-        sample.add(part, lots)
-    places = min(math.ceil(grid.prod() / _CELLS_PER_PLACE), _MOST_PLACES)
+    for part, keys in with_random_keys(parts):
+        sample.add(part, keys)
+    places = min(math.ceil(cells.prod() / _CELLS_PER_PLACE), _MOST_PLACES)
     draws: Counter[Box] = Counter()
-    for start in (points_of(sample.rows, origin) + 0.5) / scale.step // size * size:
+    for start in (points_of(sample.rows, origin) + 0.5) / grid.step // size * size:
         if (cell := Box(as_shape(start), as_shape(start + size))) not in draws and len(draws) == places:
             break
         draws[cell] += 1

@@ -71,7 +71,7 @@ class Stripes:
 
     @property
     def _pieces(self) -> Resampling:
-        """From a grid with one value for each piece of a line, to the volume's."""
+        """The resampling from a grid with one value for each piece of a line to the volume's."""
         sides = (max(round(size / _LENGTH), 1) if axis == self.axis else size for axis, size in enumerate(self.shape))
         return Resampling(as_shape(sides), self.shape)
 

@@ -8,6 +8,7 @@ import click
 
 
 def per_axis(_context: click.Context, _option: click.Parameter, text: str | None) -> list[float] | None:
+    """Parse one number, or three as Z,Y,X, as the callback of an option."""
     if text is None:
         return None
     try:

@@ -34,6 +34,7 @@ def test_count_prints_the_result_and_shows_what_it_assumed(folder, device):
     run = bigcount("count", "stack.tif", "-o", "out", "--diameter", "5", "--device", device, cwd=folder)
     assert (run.returncode, run.stdout) == (0, "24 nuclei\n")
     assert "0.5 × 0.5 × 0.5 µm" in run.stderr
+    assert "%|" not in run.stderr  # no bars, since it is not a terminal
     assert len((folder / "out/nuclei.csv").read_text().splitlines()) == 25
 
 
@@ -94,10 +95,12 @@ def test_trained_weights_can_be_counted_with(folder):
     assert json.loads(run.stdout)["model"]["path"] == "m.safetensors"
 
 
-def test_help_loads_no_heavy_library():
-    code = "import sys, bigcount_cli.main; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"numpy", "torch", "dask", "zarr", "pandas"} & set(loaded)
+@pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["count", "--help"]], ids=" ".join)
+def test_help_loads_no_heavy_library(arguments):
+    code = "import sys, bigcount_cli.main as cli; cli.main(); print(*sys.modules, file=sys.stderr)"
+    run = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, check=True)
+    assert run.stdout.startswith(("Usage:", "bigcount, version"))
+    assert not {"numpy", "torch", "dask", "zarr", "pandas"} & set(run.stderr.split())
 
 
 def test_a_spcyclegan_paints_volumes_that_can_be_counted_and_evaluated(folder):

@@ -61,7 +61,7 @@ def test_the_input_is_left_as_it_was():
         ({"method": "objects", "threshold": np.nan}, "must be an intensity"),
         ({"method": "watershed", "threshold": "600"}, "must be an intensity"),
         ({"method": "otsu"}, "no method 'otsu'"),
-        ({"method": "objects", "model": SHIPPED, "diameter": None}, "objects uses no model; leave out model="),
+        ({"method": "objects", "model": SHIPPED, "diameter": None}, '"objects" uses no model; leave out model='),
         ({"method": "watershed", "model": SHIPPED}, "uses no model once diameter= is given"),
         ({"workers": 0}, "workers= must"),
         ({"workers": 1.5}, "workers= must"),

@@ -16,7 +16,7 @@ from bigcount.networks.model import Intensity
 
 @dataclass(frozen=True)
 class Calibration:
-    """What the sample settled. With the voxels, it decides the count."""
+    """The sizes, intensities and threshold that a count uses. With the voxels, they decide its result."""
 
     diameter_voxels: Lengths | None  #: as given or estimated; None if the method needs none and was given none
     threshold: float | None

@@ -37,6 +37,8 @@ class DarkNucleiError(BigcountError):
 
 @dataclass(frozen=True, eq=False)
 class NucleiSample:
+    """A few windows of a volume, and the nuclei that the generator finds in them."""
+
     windows: list[Box]
     trial: Trial  #: how the volume is best shown to the generator
     found: Detections  #: in the windows
@@ -56,7 +58,7 @@ class NucleiSample:
 
 
 def sample_nuclei(sampler: Sampler, diameter: Lengths, advance: Callable[[int], object]) -> NucleiSample | None:
-    """Return None if no window shows nuclei of about this ``diameter``, in voxels."""
+    """Search a volume for windows with nuclei of about ``diameter`` voxels, or return None if there are none."""
     for windows in _samples(sampler, diameter, advance):
         if sample := sample_in(sampler, windows, diameter):
             return sample
@@ -64,7 +66,7 @@ def sample_nuclei(sampler: Sampler, diameter: Lengths, advance: Callable[[int], 
 
 
 def sample_in(sampler: Sampler, windows: list[Box], diameter: Lengths) -> NucleiSample | None:
-    """Return None if these windows show no nuclei, and refuse a volume whose nuclei are dark."""
+    """Find the nuclei in some windows, or return None if there are none. Dark nuclei raise ``DarkNucleiError``."""
     (bright,) = sampler.run(windows, [Trial(diameter)])
     dark = join([]) if are_sure(bright) else sampler.run(windows, [Trial(diameter, is_inverted=True)])[0]
 
@@ -138,7 +140,7 @@ def _brilliance(found: Detections) -> NDArray[np.float64]:
 
 
 def _weights(found: Detections) -> NDArray[np.float64]:
-    """Weigh so that neither many faint bumps nor one brilliant grain decide."""
+    """Return a weight for each detection, such that neither many faint bumps nor one brilliant grain decide."""
     return np.asarray((found["confidence"] + _LEAST_WEIGHT) * np.sqrt(found["contrast"]))
 
 

@@ -82,6 +82,7 @@ class Sampler:
 
 
 def join(parts: Iterable[Detections]) -> Detections:
+    """Concatenate any number of arrays of detections."""
     return np.concatenate([np.empty(0, DETECTION), *parts])
 
 
@@ -103,6 +104,7 @@ def apart_from(found: Detections, others: Detections) -> Detections:
 
 
 def weighted_quantile(values: ArrayLike, share: float, weights: ArrayLike) -> float:
+    """Return the least value at or below which a ``share`` of the total weight lies."""
     return float(np.quantile(np.asarray(values), share, weights=np.asarray(weights), method="inverted_cdf"))
 
 

@@ -108,7 +108,7 @@ def estimate_diameter(sampler: Sampler, advance: Callable[[int], object], *, hur
 
 
 def fits(sample: NucleiSample | None) -> bool:
-    """Tell whether the generator is sure of what it finds at a calibration's diameter, and finds it of that size."""
+    """Tell whether the generator is sure of a sample's nuclei, and finds them of the size that it was told."""
     if not sample or not are_sure(sample.found):
         return False
     return bool(abs(np.log(_size_ratios(sample.found, sample.trial.diameter))).max() < np.log(_FITTING))
@@ -133,7 +133,7 @@ def are_alike(one: ArrayLike, other: ArrayLike) -> bool:
 
 
 def finer_diameter(sampler: Sampler, sample: NucleiSample) -> Lengths | None:
-    """Return a diameter that also suits smaller nuclei, if it shows many sure ones that the calibration's misses."""
+    """Return a diameter that also suits smaller nuclei, if many sure ones are missed at the sample's; or else None."""
     if not are_sure(smaller := second_population(sampler, sample, FINER)):
         return None
     diameter = _bounded(np.multiply(sample.trial.diameter, FINER), sampler.volume.shape)

@@ -46,9 +46,10 @@ _MOST_IN_WINDOW, _MOST_PLACES = 8, 64
 def survey(
     runner: Runner, volume: Volume, diameter: Lengths, advance: Callable[[int], object], *, hurry: bool = False
 ) -> Iterator[NDArray[np.void]]:
-    """Yield the strongest spots so far, once enough of them are clear, and again whenever the sample has doubled.
+    """Search a volume window by window, and yield the strongest spots so far as an array of ``SPOT``.
 
-    The caller stops when it has found nuclei. Otherwise the whole volume is searched, except in a ``hurry``.
+    They are yielded once enough of them are clear, and again whenever the sample has doubled. The caller stops when it
+    has found nuclei. Otherwise the whole volume is searched, except in a ``hurry``.
     """
     if volume.is_blank():
         return
@@ -82,7 +83,7 @@ def look_at(runner: Runner, volume: Volume, boxes: list[Box], look: Inspect[Seen
 
 
 def survey_bytes(shape: Shape, diameter: Lengths, itemsize: int) -> int:
-    """Return the most that a task holds: the largest window, a masked copy, and the masks."""
+    """Return the most bytes that a task of the survey holds: the largest window, a masked copy, and the masks."""
     sides, grid = _windows(shape, diameter)
     return (2 * itemsize + 3) * math.prod(np.maximum(shape - (grid - 1) * sides, np.minimum(sides, shape)).tolist())
 

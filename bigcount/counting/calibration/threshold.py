@@ -23,24 +23,27 @@ logger = logging.getLogger("bigcount")
 
 
 @dataclass(frozen=True)
-class SpotLevels:
-    ground: float  #: around the nuclei in the darkest places. What is darker still is margin or medium.
-    floor: float  #: around a typical nucleus
-    height: float  #: at its top
+class IntensityStats:
+    """The intensities in and around nuclei, in the units of the input."""
+
+    background: float  #: around the nuclei in the darkest places. What is darker still is margin or medium.
+    local_background: float  #: around a typical nucleus
+    peak: float  #: at a typical nucleus's top
 
     @property
     def intensity(self) -> Intensity:
-        return Intensity(self.ground, self.height)
+        """The background and the peak, as the summary gives them."""
+        return Intensity(self.background, self.peak)
 
 
-def measure_levels(runner: Runner, volume: Volume, diameter: Lengths, *, progress: Progress) -> SpotLevels | None:
-    """Return the levels of the survey's clear spots, or None if nothing stands out from the noise."""
+def find_intensities(runner: Runner, volume: Volume, diameter: Lengths, *, progress: Progress) -> IntensityStats | None:
+    """Return the intensities of the survey's clear spots, or None if nothing stands out from the noise."""
     with Bar(progress, "Sampling intensities", unit=" windows") as bar:
         spots = next(survey(runner, volume, diameter, bar.advance), None)
     if spots is None or not len(spots := spots[spots["is_clear"]]):
         return None
     floor, contrast = (weighted_quantile(spots[name], 0.5, spots["contrast"]) for name in ("ground", "contrast"))
-    return SpotLevels(float(np.quantile(spots["ground"], 0.01)), floor, floor + contrast)
+    return IntensityStats(float(np.quantile(spots["ground"], 0.01)), floor, floor + contrast)
 
 
 def otsu(values: NDArray[Any]) -> float | None:
@@ -61,16 +64,16 @@ def otsu(values: NDArray[Any]) -> float | None:
     return float(levels[variance.argmax() + 1])
 
 
-def default_threshold(sample: list[NDArray[Any]], levels: SpotLevels) -> float:
+def default_threshold(sample: list[NDArray[Any]], levels: IntensityStats) -> float:
     """Return Otsu's threshold of ``sample``, unless it lies in the background.
 
     Otsu's method needs two classes of comparable weight. Where nuclei are rare it cuts the noise in half, and
     beside a wide margin it parts the margin from the rest.
     """
     threshold = otsu(np.concatenate([values.ravel() for values in sample]))
-    if threshold is not None and threshold >= levels.ground + _LEAST_RISE * (levels.height - levels.ground):
+    if threshold is not None and threshold >= levels.background + _LEAST_RISE * (levels.peak - levels.background):
         logger.info("Threshold %.6g (Otsu's)", threshold)
         return threshold
-    threshold = (levels.floor + levels.height) / 2
+    threshold = (levels.local_background + levels.peak) / 2
     logger.info("Threshold %.6g (half a nucleus's height, since Otsu's lies in the background)", threshold)
     return threshold

@@ -56,7 +56,10 @@ class Method(Protocol):
     def calibrate(
         cls, runner: Runner, volume: Volume, options: Options, diameter: Lengths | None, sampler: Callable[[], Sampler]
     ) -> Calibration:
-        """Sample the volume, whose nuclei are ``diameter`` voxels wide. ``sampler`` tries the generator."""
+        """Find a volume's intensities, threshold and warnings from a sample, for nuclei of ``diameter`` voxels.
+
+        Calling ``sampler`` gives what tries the generator on windows, for a method that needs it.
+        """
 
     @classmethod
     def fit(cls, shape: Shape, calibration: Calibration, options: Options) -> Self:
@@ -64,13 +67,13 @@ class Method(Protocol):
 
     @classmethod
     def stand_in(cls, shape: Shape, diameter: Lengths | None, options: Options) -> Self:
-        """Set it up for nuclei of ``STAND_IN_BRIGHTNESS`` on black. That takes no reading, and has the real sizes."""
+        """Set the method up for nuclei of ``STAND_IN_BRIGHTNESS`` on black, to plan blocks before anything is read."""
         bright = STAND_IN_BRIGHTNESS
         return cls.fit(shape, Calibration(diameter, bright / 2, Intensity(0, bright), bright), options)
 
     @property
     def tile(self) -> Shape:
-        """What blocks are whole numbers of, on the method's grid."""
+        """The shape of which every block is a whole multiple, on the method's grid."""
 
     @property
     def usual_block(self) -> Shape | int:
@@ -79,7 +82,7 @@ class Method(Protocol):
 
     @property
     def growth(self) -> LabelGrowth:
-        """How its cores become whole nuclei."""
+        """The rule by which the method's cores grow to whole nuclei."""
 
     def source(self, block: Box) -> Box:
         """Return the input voxels that ``find`` reads for a block of the method's grid."""

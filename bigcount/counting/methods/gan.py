@@ -22,15 +22,7 @@ from bigcount.counting.components import NO_BLOCK_CORES, BlockCores, Cores
 from bigcount.counting.foreground import ForegroundMask, bounding_boxes
 from bigcount.counting.lighting import Lighting
 from bigcount.counting.methods.base import Method
-from bigcount.counting.predict import (
-    LEVELS,
-    Prediction,
-    level_of,
-    nuclei_among,
-    predict,
-    predict_in_floats,
-    seen_from,
-)
+from bigcount.counting.predict import LEVELS, Prediction, level_of, nuclei_among, predict, predict_in_floats, seen_from
 from bigcount.counting.stripes import Stripes
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, Lengths, Reader, Shape, reader_of
@@ -73,8 +65,8 @@ class Gan(Method):
     stripes: Stripes
     foreground: ForegroundMask
     intensity: Intensity
-    contrast: float
-    least_contrast: float
+    contrast: float  #: a typical nucleus's height over its surroundings, in the input's intensities
+    least_contrast: float  #: of a nucleus; what is fainter is texture
 
     @classmethod
     def check_threshold(cls, threshold: float) -> None:
@@ -169,7 +161,7 @@ class Gan(Method):
         )
 
     def predict(self, backend: Backend, block: Box, read: Reader, *, outlines: bool = False) -> Prediction | None:
-        """Run the generator where a block of whole cells has relief, or return None if it has none."""
+        """Run the generator on the foreground of a block of whole cells, or return None if it has none."""
         seen, source = self._seen(block), self._input(block)
         read = self.stripes.removed(read, self.grid.blanks)
         if self._resamples_first:
@@ -209,16 +201,18 @@ class Gan(Method):
         return self.foreground.cells.input_shape != self.grid.input_shape
 
     def _input(self, block: Box) -> Box:
+        """Return the input voxels that a block needs, before any are added for stripes."""
         source = self.grid.source(self._seen(block))
         return source if self._resamples_first else source.hull(self.foreground.source(block))
 
     def _seen(self, block: Box) -> Box:
+        """Return a block with its halo, on the model's grid."""
         seen = seen_from(block, self.model, self.grid.model_shape)
         return seen.hull(self.foreground.source(block)).snap((CELL,) * 3) if self._resamples_first else seen
 
 
 def _body(backend: Backend, prediction: Prediction) -> Array:
-    """Return a block's map as ``labels.maps`` describes it, without its cores."""
+    """Return a block's map as ``measuring.growth`` describes it, without its cores."""
     xp = backend.xp
     if not prediction.heads:
         return xp.asarray(LEVELS)[prediction.distance]
@@ -235,5 +229,6 @@ def _body(backend: Backend, prediction: Prediction) -> Array:
 
 
 def _folded(mask: Array) -> Array:
+    """Rearrange a (z, y, x) mask as a head is: (z, y, x) cells, with a channel for each voxel of a cell."""
     z, y, x = (side // CELL for side in mask.shape)
     return mask.view(np.uint8).reshape(z, CELL, y, CELL, x, CELL).transpose(0, 2, 4, 1, 3, 5).reshape(z, y, x, -1)

@@ -15,7 +15,7 @@ from bigcount.blockwise.run import Runner
 from bigcount.counting.calibration import Calibration
 from bigcount.counting.calibration.detections import Sampler
 from bigcount.counting.calibration.survey import USUAL_DIAMETER, sample_windows
-from bigcount.counting.calibration.threshold import default_threshold, measure_levels
+from bigcount.counting.calibration.threshold import default_threshold, find_intensities
 from bigcount.counting.components import BlockCores, Cores, drop_specks, find_cores
 from bigcount.counting.methods.base import Method
 from bigcount.geometry import Box, Lengths, Reader, Shape
@@ -61,11 +61,13 @@ class Objects(Method):
             return given
         # The diameter only tells the search for a default threshold what to look for.
         sizes = [diameter] if diameter else [USUAL_DIAMETER, _SMALLEST]
-        found = (measure_levels(runner, volume, size, progress=options.progress) for size in sizes)
+        found = (find_intensities(runner, volume, size, progress=options.progress) for size in sizes)
         if not (levels := next(filter(None, found), None)):
             return replace(given, has_nuclei=False)
         threshold = default_threshold(sample_windows(runner, volume, (1, 1, 1), _OTSU_WINDOWS, _usable_values), levels)
-        return replace(given, threshold=threshold, intensity=levels.intensity, contrast=levels.height - levels.floor)
+        return replace(
+            given, threshold=threshold, intensity=levels.intensity, contrast=levels.peak - levels.local_background
+        )
 
     @classmethod
     def fit(cls, shape: Shape, calibration: Calibration, options: Options) -> Self:

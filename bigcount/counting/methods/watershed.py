@@ -22,7 +22,7 @@ from bigcount.blockwise.tiling import choose_tile
 from bigcount.counting.calibration import Calibration
 from bigcount.counting.calibration.detections import Sampler
 from bigcount.counting.calibration.survey import sample_windows
-from bigcount.counting.calibration.threshold import default_threshold, measure_levels
+from bigcount.counting.calibration.threshold import default_threshold, find_intensities
 from bigcount.counting.components import NO_BLOCK_CORES, BlockCores, find_cores
 from bigcount.counting.methods.base import Method
 from bigcount.geometry import Box, Lengths, Reader, Shape, as_shape
@@ -59,7 +59,7 @@ class Watershed(Method):
     )
     SAMPLED_CELL = 48, 2
 
-    ground: float  #: the level around the nuclei
+    background: float  #: the intensity around the nuclei
 
     @classmethod
     def calibrate(
@@ -67,12 +67,12 @@ class Watershed(Method):
     ) -> Calibration:
         assert diameter
         threshold = options.threshold
-        if not (levels := measure_levels(runner, volume, diameter, progress=options.progress)):
+        if not (levels := find_intensities(runner, volume, diameter, progress=options.progress)):
             return Calibration(diameter, threshold, has_nuclei=False)
         if threshold is None:
-            look = functools.partial(_filtered_values, diameter, levels.ground)
+            look = functools.partial(_filtered_values, diameter, levels.background)
             threshold = default_threshold(sample_windows(runner, volume, diameter, _OTSU_WINDOWS, look), levels)
-        return Calibration(diameter, threshold, levels.intensity, levels.height - levels.floor)
+        return Calibration(diameter, threshold, levels.intensity, levels.peak - levels.local_background)
 
     @classmethod
     def fit(cls, shape: Shape, calibration: Calibration, options: Options) -> Self:
@@ -102,11 +102,11 @@ class Watershed(Method):
     def find(self, backend: Backend, block: Box, read: Reader, *, mapped: bool = False) -> BlockCores:
         seen, near = self._around(block, _HALO), self._around(block, _MARKER_HALO)
         image = read_resampled(backend, read, self.grid, seen)
-        # The filter at most doubles a rise above the ground. The margin is for rounding.
-        brightest = max(float(image.max()), self.ground)
-        if 2 * brightest - self.ground + 1e-4 * (abs(brightest) + abs(self.ground)) < self.threshold:
+        # The filter at most doubles a rise above the background. The margin is for rounding.
+        brightest = max(float(image.max()), self.background)
+        if 2 * brightest - self.background + 1e-4 * (abs(brightest) + abs(self.background)) < self.threshold:
             return NO_BLOCK_CORES
-        image = _filter(backend, image, self.ground)
+        image = _filter(backend, image, self.background)
         mask = _close_holes(backend, image >= self.threshold)[near.within(seen)]
         markers = _markers(backend, _smooth(backend, _depth(backend, mask), *_FINE))
         body = mask[block.within(near)].astype(np.uint8) * 255 if mapped else None
@@ -116,21 +116,21 @@ class Watershed(Method):
         return block.grow(halo).intersect(Box.of(self.grid.model_shape))
 
 
-def _filtered_values(diameter: Lengths, ground: float, voxels: NDArray[Any], window: Box) -> NDArray[Any]:
+def _filtered_values(diameter: Lengths, background: float, voxels: NDArray[Any], window: Box) -> NDArray[Any]:
     backend = get_backend("cpu")  # on every device, so that all of them arrive at one threshold
-    scale = Resampling.fit(window.shape, diameter, _DIAMETER)
-    image = read_resampled(backend, lambda box: voxels[box.slices], scale, Box.of(scale.model_shape))
-    return np.array(_filter(backend, image, ground)[::2, ::2, ::2])
+    grid = Resampling.fit(window.shape, diameter, _DIAMETER)
+    image = read_resampled(backend, lambda box: voxels[box.slices], grid, Box.of(grid.model_shape))
+    return np.array(_filter(backend, image, background)[::2, ::2, ::2])
 
 
 def _smooth(backend: Backend, image: Array, sigma: float, reach: int) -> Array:
     return backend.ndimage.gaussian_filter(image, sigma, mode="nearest", truncate=reach / sigma)
 
 
-def _filter(backend: Backend, image: Array, ground: float) -> Array:
+def _filter(backend: Backend, image: Array, background: float) -> Array:
     """Smooth, and deepen the gaps that haze fills between nuclei with an unsharp mask. Flat areas keep their level."""
-    # Margins and missing voxels are raised to the ground, or the unsharp mask would draw a bright rim along them.
-    image = _smooth(backend, backend.xp.maximum(image, ground), *_FINE)
+    # Margins and missing voxels are raised to the background, or the unsharp mask would give them a bright rim.
+    image = _smooth(backend, backend.xp.maximum(image, background), *_FINE)
     return image + (image - _smooth(backend, image, *_BROAD))
 
 
