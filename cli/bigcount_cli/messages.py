@@ -32,14 +32,13 @@ def add_quiet(command: click.Command) -> None:
         for each in command.commands.values():
             add_quiet(each)
         return
-    click.option(
-        "-q",
-        "--quiet",
-        is_flag=True,
-        expose_value=False,
-        callback=lambda _context, _option, is_quiet: is_quiet and logger.setLevel(logging.WARNING),
-        help="Show only the result, warnings and errors.",
-    )(command)
+    text = "Show only the result, warnings and errors."
+    click.option("-q", "--quiet", is_flag=True, expose_value=False, callback=_be_quiet, help=text)(command)
+
+
+def _be_quiet(_context: click.Context, _option: click.Parameter, is_quiet: bool) -> None:
+    if is_quiet:
+        logger.setLevel(logging.WARNING)
 
 
 def progress() -> Progress:
