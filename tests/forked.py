@@ -17,9 +17,9 @@ from pathlib import Path
 import dask
 import distributed.versions
 
-from bigcount.blockwise import checkpoint as resume
+from bigcount.blockwise import checkpoint
 from bigcount.counting import count
-from bigcount.io import output as results
+from bigcount.io import output
 from bigcount.io.readers.zarr import ZarrArray
 
 
@@ -73,6 +73,11 @@ def impatient(_):
     sys.modules["bigcount.blockwise.run"]._SILENCE_SECONDS = 3
 
 
+def terminal(_):
+    """Pass standard error off as a terminal, so that progress bars are drawn."""
+    sys.stderr.isatty = lambda: True
+
+
 def gate(folder):
     """Make each block take a numbered ticket, and wait until ``processes.Gate`` lets that number pass."""
 
@@ -90,9 +95,11 @@ def gate(folder):
 
 
 def dies_on(index):
-    _before(
-        resume, "_redo_if_changed", lambda _, __, piece, ___: piece[0] == index and os.kill(os.getpid(), signal.SIGKILL)
-    )
+    def die(_work, _is_saved, piece, _read):
+        if piece[0] == index:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    _before(checkpoint, "_redo_if_changed", die)
 
 
 def fails_reads(numbers):
@@ -118,7 +125,7 @@ def largest_file(size):
 
 def slow_disk(seconds):
     """Stretch the writing of results, so that a kill can fall between any two of its steps."""
-    for owner, name in ((results, "_sync"), (Path, "replace")):
+    for owner, name in ((output, "_sync"), (Path, "replace")):
         _before(owner, name, lambda *_: time.sleep(seconds))
 
 

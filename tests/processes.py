@@ -24,16 +24,9 @@ _PROGRESS = re.compile(r"[A-Z][a-z]+ {2,}\S|[A-Z][a-z ]+: +\d|Scheduler |Waiting
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
-        *(
-            "bigcount.counting.api",
-            "bigcount.networks.torch_runtime",
-            "bigcount_cli.main",
-            "dask.array",
-            "dask.dataframe",
-            "pyarrow.csv",
-            "pytest",
-        ),
-        *("distributed.cli.dask_scheduler", "distributed.cli.dask_worker", "s3fs"),
+        *("bigcount.counting.api", "bigcount.networks.torch_runtime", "bigcount_cli.main"),
+        *("dask.array", "dask.dataframe", "distributed.cli.dask_scheduler", "distributed.cli.dask_worker"),
+        *("pyarrow.csv", "pytest", "s3fs"),
     ]
 )
 

@@ -30,7 +30,8 @@ def test_a_signal_ends_a_local_run(site, job, number):
     ["distributed.Worker.start_unsafe", "tqdm.tqdm._get_free_pos", "tqdm.tqdm.__del__", "distributed.Worker.close"],
 )
 def test_ctrl_c_at_an_awkward_moment(job, place):
-    run = job.start(signals_in=place, slow_disk="__del__" in place)  # that signal is sent again, a moment later
+    is_sent_again = "__del__" in place  # a moment later
+    run = job.start(signals_in=place, terminal="tqdm" in place, slow_disk=is_sent_again)
     run.fails(ENDINGS[signal.SIGINT], 128 + signal.SIGINT)
 
 
