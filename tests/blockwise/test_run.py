@@ -44,7 +44,7 @@ def test_an_error_keeps_its_kind_though_its_cause_cannot_be_pickled(kind):
 
 
 def test_running_out_of_memory_names_the_remedy():
-    with Cluster("cpu", 1).start() as runner, pytest.raises(BigcountError, match="smaller --block"):
+    with Cluster("cpu", 1).start() as runner, pytest.raises(BigcountError, match="smaller block="):
         list(runner.map(open_volume(IMAGE), lambda n, _: np.empty(n), [(2**58, [Box.of((1, 1, 1))])]))
 
 
@@ -58,7 +58,7 @@ def test_a_local_cluster_listens_on_loopback_only(device):
 
 def test_the_callers_torch_threads_are_restored():
     before = torch.get_num_threads()
-    with local_client("cpu", 1):
+    with Cluster("cpu", 1).start():
         torch.set_num_threads(before + 1)
     assert torch.get_num_threads() == before
 

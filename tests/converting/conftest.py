@@ -7,13 +7,11 @@ import numpy as np
 import pytest
 import tifffile
 
-from bigcount import converting as pipeline
-from bigcount.blockwise import pyramid as copying
-from bigcount.blockwise import staging
-from bigcount.blockwise import staging as scratch
+import bigcount
+from bigcount.blockwise import pyramid, staging
 from bigcount.blockwise.cluster import local_client
 from bigcount.blockwise.run import Runner
-from bigcount.io import ome_zarr as pyramid
+from bigcount.io import ome_zarr
 from bigcount.io.image import to_ranges
 from bigcount.io.volume import StoredVoxels
 
@@ -32,7 +30,7 @@ def runner(client):
 
 @pytest.fixture(scope="module")
 def convert(client):
-    return functools.partial(pipeline.convert, client=client)
+    return functools.partial(bigcount.convert, client=client)
 
 
 @pytest.fixture
@@ -45,10 +43,9 @@ def log(client, caplog):
 def miniature(monkeypatch):
     """Shrink every size, so that a few thousand voxels take the ways of a terabyte."""
     for module, sizes in {
-        pyramid: {"CHUNK_SIDE": 8, "SHARD_SIDE": 16},
-        copying: {"SHARD_SIDE": 16, "DIRECT_BYTES": 2**14},
-        scratch: {"PIECE_BYTES": 2**14, "_BAND": 7},
-        staging: {"_SMALL_BYTES": 0, "_BLOCK_SIDE": 12, "_WINDOW_SIDE": 4},
+        ome_zarr: {"CHUNK_SIDE": 8, "SHARD_SIDE": 16},
+        pyramid: {"SHARD_SIDE": 16, "DIRECT_BYTES": 2**14},
+        staging: {"PIECE_BYTES": 2**14, "_BAND": 7, "_SMALL_BYTES": 0, "_BLOCK_SIDE": 12, "_WINDOW_SIDE": 4},
     }.items():
         for name, size in sizes.items():
             monkeypatch.setattr(module, name, size)
@@ -60,7 +57,7 @@ def decodes(monkeypatch):
     counts, read = collections.Counter(), StoredVoxels.__getitem__
 
     def counting(self, box):
-        if not type(self.array).__module__.startswith("bigcount.converting"):
+        if not type(self.array).__module__.startswith("bigcount.blockwise"):
             spans = zip(to_ranges(self.view.index(box)), self.array.chunks, strict=True)
             ranges = [range(span.start // side, -(-span.stop // side)) for span, side in spans]
             counts.update(map(tuple, np.stack(np.meshgrid(*ranges), -1).reshape(-1, len(ranges)).tolist()))

@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from skimage.measure import block_reduce
 
 from bigcount import BigcountError
-from bigcount.blockwise import pyramid as copying
-from bigcount.blockwise import staging as scratch
+from bigcount.blockwise import pyramid, staging
 from bigcount.converting import arrange
 from bigcount.io.ome_zarr import ContrastLimits, local_mean, plan_levels
 from bigcount.io.selection import Selection
@@ -148,13 +147,13 @@ def test_each_stored_chunk_is_decoded_once(convert, miniature, decodes, voxels, 
 
 
 def test_the_scratch_copy_holds_one_layer_of_shards(convert, miniature, stack, tmp_path, monkeypatch):
-    held, write = [], scratch.Scratch.write
+    held, write = [], staging.Scratch.write
 
     def watching(self, piece, voxels):
         write(self, piece, voxels)
         held.append(len(list(self.folder.glob("0-*"))) * piece.shape[0])
 
-    monkeypatch.setattr(scratch.Scratch, "write", watching)
+    monkeypatch.setattr(staging.Scratch, "write", watching)
     convert(stack, tmp_path / "out")
     assert max(held) == 16
 
@@ -240,9 +239,9 @@ def test_mistakes_are_refused_and_leave_nothing(convert, voxels, tmp_path):
         (source, tmp_path / "taken", {}, "already exists"),
         (source, tmp_path / "in.zarr/out", {}, "inside the input"),
         (source, "memory://out", {}, "cannot be a URL"),
-        (source, tmp_path / "out", {"spacing": (1, 0, 1)}, "--spacing"),
+        (source, tmp_path / "out", {"spacing": (1, 0, 1)}, "spacing="),
         (voxels[0], tmp_path / "out", {}, "not a 3D volume"),
-        (voxels[:36].reshape(2, 18, 45, 50), tmp_path / "out", {}, "--axes"),
+        (voxels[:36].reshape(2, 18, 45, 50), tmp_path / "out", {}, "axes="),
     ]:
         with pytest.raises(BigcountError, match=reason):
             convert(given_source, out, **options)
@@ -253,16 +252,16 @@ def test_mistakes_are_refused_and_leave_nothing(convert, voxels, tmp_path):
     ("fault", "raised"), [(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), "No space"), (None, "already exists")]
 )
 def test_a_full_disk_or_a_rival_leaves_no_store(convert, miniature, stack, tmp_path, monkeypatch, fault, raised):
-    write = copying.write_shards
+    write = pyramid.write_shards
 
-    def failing(pyramid, level, position, box, voxels):
+    def failing(image, level, position, box, voxels):
         if box.start == (16, 16, 0):
             if fault:
                 raise fault
             (tmp_path / "out").write_text("mine")
-        write(pyramid, level, position, box, voxels)
+        write(image, level, position, box, voxels)
 
-    monkeypatch.setattr(copying, "write_shards", failing)
+    monkeypatch.setattr(pyramid, "write_shards", failing)
     with pytest.raises(BigcountError, match=raised):
         convert(stack, tmp_path / "out")
     assert {path.name for path in tmp_path.iterdir()} == {"stack.tif"} | (set() if fault else {"out"})

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bigcount import BigcountError
-from bigcount.blockwise import staging as scratch
+from bigcount.blockwise import staging
 from bigcount.blockwise.staging import staged, staging_bytes
 from bigcount.geometry import Box
 from bigcount.io.selection import Selection
@@ -108,8 +108,8 @@ def _full(*_):
     ("target", "name", "fake", "reason"),
     [
         (shutil, "disk_usage", lambda _: SimpleNamespace(free=1000), "a copy needs"),
-        (scratch, "_reaches", lambda *_: False, "not all workers"),
-        (scratch.Scratch, "write", _full, "No space"),
+        (staging, "_reaches", lambda *_: False, "not all workers"),
+        (staging.Scratch, "write", _full, "No space"),
     ],
 )
 def test_without_a_place_for_the_copy_the_volume_is_read_as_it_is(

@@ -72,7 +72,7 @@ def test_stacks_that_share_a_folder_are_scenes(tmp_path):
 def test_two_numbers_that_say_nothing_are_not_guessed(tmp_path, patterns):
     for pattern in patterns:
         save_slices(tmp_path, pattern)
-    with pytest.raises(BigcountError, match="--axes"):
+    with pytest.raises(BigcountError, match="axes="):
         open_volumes(tmp_path)
 
 
@@ -97,7 +97,7 @@ def test_two_numbers_that_say_nothing_are_not_guessed(tmp_path, patterns):
 def test_other_series_are_depth_only_when_the_user_says_so(tmp_path, pattern, numbers):
     for number, plane in zip(numbers, VOXELS, strict=False):
         save(tmp_path / f"{pattern.format(number)}.tif", plane)
-    with pytest.raises(BigcountError, match=r"not a 3D volume.*--axes"):
+    with pytest.raises(BigcountError, match=r"not a 3D volume.*axes="):
         open_volumes(tmp_path)
     [volume] = open_volumes(tmp_path, Selection(axes="zyx"))
     np.testing.assert_array_equal(volume.voxels[WHOLE], VOXELS[: len(numbers)])
@@ -118,7 +118,7 @@ def test_other_series_are_depth_only_when_the_user_says_so(tmp_path, pattern, nu
 def test_a_number_that_is_assumed_to_be_depth_is_shown(tmp_path, caplog, pattern, assumed):
     save_slices(tmp_path, pattern)
     np.testing.assert_array_equal(open_volume(tmp_path).voxels[WHOLE], VOXELS)
-    said = f"The number # in {tmp_path / str(assumed)} is taken as depth, unless --axes says otherwise."
+    said = f"The number # in {tmp_path / str(assumed)} is taken as depth, unless axes= says otherwise."
     assert caplog.messages == [said] * bool(assumed)
 
 
@@ -177,7 +177,7 @@ def test_micro_manager_gives_time_and_depth(tmp_path):
 def test_a_number_that_could_mean_two_channels_is_refused(tmp_path):
     for channel in (1, 2):
         save_slices(tmp_path, f"img_z{{z}}_c{channel}.tif")
-    with pytest.raises(BigcountError, match="--channel 1 could mean c1 or, counting from 0, c2"):
+    with pytest.raises(BigcountError, match="channel=1 could mean c1 or, counting from 0, c2"):
         open_volume(tmp_path, "1")
     assert [volume.channel for volume in open_volume(tmp_path, "0").all_channels()] == ["c1", "c2"]
 

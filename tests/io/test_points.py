@@ -72,7 +72,7 @@ def test_other_encodings_spoil_only_notes_or_are_refused(tmp_path):
 def test_micrometres_need_a_spacing(tmp_path):
     points = read(tmp_path, "x [µm],Y (um),z_um\n3,2,4\n")
     assert points.voxels((2, 0.5, 0.5)).tolist() == [[2, 4, 6]]
-    with pytest.raises(BigcountError, match="--spacing"):
+    with pytest.raises(BigcountError, match="spacing="):
         points.voxels(None)
 
 

@@ -53,11 +53,11 @@ def test_a_box_of_a_level_at_a_time(series):
 @pytest.mark.parametrize(
     ("selection", "message"),
     [
-        (Selection(timepoints=[3]), "no time point 3; choose with --time from 0 to 2"),
+        (Selection(timepoints=[3]), "no time point 3; choose with timepoints= from 0 to 2"),
         (Selection(timepoints=[-1]), "no time point -1"),
         (Selection(timepoints=[]), "no time point"),
-        (Selection(level=2), "no level 2; choose with --level from 0 to 1"),
-        (Selection(scenes=["A1"]), "no scene 'A1'; choose with --scene from 0"),
+        (Selection(level=2), "no level 2; choose with level= from 0 to 1"),
+        (Selection(scenes=["A1"]), "no scene 'A1'; choose with scenes= from 0"),
         (Selection(box=((0, 6), (0, 2), (0, 2))), "within 0:5,0:16,0:12"),
         (Selection(box=((3, 1), (0, 2), (0, 2))), "within 0:5,0:16,0:12"),
         (Selection(box=((0, 2),)), "three pairs"),
@@ -145,5 +145,5 @@ def test_nuclear_stains_are_known_by_name():
 @pytest.mark.parametrize("names", [["DAPI", "H2B-GFP"], ["GFP", "RFP"]])
 def test_no_channel_is_chosen_unless_exactly_one_is_nuclear(tmp_path, names):
     write_ome_zarr(tmp_path, SERIES[0], "czyx", [1, 1, 1, 1], channels=names)
-    with pytest.raises(BigcountError, match=rf"--channel from 0 \({names[0]}\), 1 \({names[1]}\)"):
+    with pytest.raises(BigcountError, match=rf"channel= from 0 \({names[0]}\), 1 \({names[1]}\)"):
         open_volume(tmp_path)

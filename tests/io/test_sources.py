@@ -92,7 +92,7 @@ def test_a_colour_picture_with_unnamed_axes_is_no_volume(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["picture"] = picture
     for source in (picture, tmp_path / "a.h5", zarr.create_array({}, data=picture)):
-        with pytest.raises(BigcountError, match=r"not a 3D volume.*--axes"):
+        with pytest.raises(BigcountError, match=r"not a 3D volume.*axes="):
             open_volume(source)
         assert open_volumes(source, Selection(axes="zyx"))[0].shape == picture.shape
 
@@ -139,7 +139,7 @@ def test_ome_zarr_gives_spacing_and_channels(tmp_path, version):
         volume = open_volume(path, channel)
         assert_reads(volume)
         assert volume.spacing_um == (2, 0.5, 0.25)
-    with pytest.raises(BigcountError, match=r"--channel from 0 \(GFP\), 1 \(DAPI\)"):
+    with pytest.raises(BigcountError, match=r"channel= from 0 \(GFP\), 1 \(DAPI\)"):
         open_volume(tmp_path, "RFP")
 
 

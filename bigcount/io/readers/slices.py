@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bigcount.errors import BigcountError
+from bigcount.errors import BigcountError, for_caller
 from bigcount.io.image import Image, Level, Scene, axis_letter
 from bigcount.io.readers.tiff import PagedTiff
 from bigcount.io.selection import is_nuclear
@@ -74,7 +74,7 @@ def read_slices(folder: Path, slices: Slices) -> list[Scene]:
     if assumed:
         first = folder / assumed[0]
         more = f" and {len(assumed) - 1} more sequences" if assumed[1:] else ""
-        logger.warning("The number # in %s%s is taken as depth, unless --axes says otherwise.", first, more)
+        logger.warning(for_caller("The number # in %s%s is taken as depth, unless --axes says otherwise."), first, more)
     return scenes
 
 

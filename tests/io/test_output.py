@@ -1,11 +1,11 @@
 import pytest
 
 from bigcount import BigcountError
-from bigcount.io.output import check_output, claim
+from bigcount.io.output import OutputFolder
 
 
 def write(out, count, table="nuclei.csv"):
-    with claim(out) as output:
+    with OutputFolder(out).locked() as output:
         output.write({table: lambda p: p.write_text("row" * count), "summary.json": lambda p: p.write_text(str(count))})
 
 
@@ -23,22 +23,22 @@ def test_a_second_run_replaces_the_first_and_leaves_other_files(tmp_path):
 
 
 def test_a_second_run_is_refused_while_the_first_holds_the_folder(tmp_path):
-    with claim(tmp_path / "out"), pytest.raises(BigcountError, match="Another run is writing"):
+    with OutputFolder(tmp_path / "out").locked(), pytest.raises(BigcountError, match="Another run is writing"):
         write(tmp_path / "out", 1)
     write(tmp_path / "out", 2)
     assert contents(tmp_path / "out")["summary.json"] == "2"
 
 
 def test_a_run_that_saved_nothing_leaves_nothing(tmp_path):
-    with pytest.raises(ZeroDivisionError), claim(tmp_path / "a/b"):
+    with pytest.raises(ZeroDivisionError), OutputFolder(tmp_path / "a/b").locked():
         _ = 1 / 0
     assert not list(tmp_path.iterdir())
 
 
-def test_half_a_line_in_the_ledger_does_not_disown_the_next_result(tmp_path):
+def test_half_a_line_in_the_manifest_does_not_disown_the_next_result(tmp_path):
     write(tmp_path, 1)
-    with (tmp_path / ".bigcount/written").open("a") as ledger:
-        ledger.write("\n12ab")
+    with (tmp_path / ".bigcount/written").open("a") as manifest:
+        manifest.write("\n12ab")
     write(tmp_path, 2)
     write(tmp_path, 3)
     assert contents(tmp_path)["summary.json"] == "3"
@@ -58,7 +58,7 @@ def test_a_users_own_or_edited_file_is_never_replaced(tmp_path, name, earlier_ru
 def test_a_failure_while_writing_keeps_the_earlier_result_whole(tmp_path):
     write(tmp_path, 1)
     before = contents(tmp_path)
-    with pytest.raises(ZeroDivisionError), claim(tmp_path) as output:
+    with pytest.raises(ZeroDivisionError), OutputFolder(tmp_path).locked() as output:
         output.write({"nuclei.csv": lambda path: path.write_text("new"), "summary.json": lambda _: 1 / 0})
     assert not list(tmp_path.rglob("*.partial"))
     assert contents(tmp_path) == before
@@ -68,7 +68,7 @@ def test_a_failure_while_writing_keeps_the_earlier_result_whole(tmp_path):
 def test_a_place_that_cannot_be_written_is_refused(tmp_path, out):
     (tmp_path / "file").touch()
     with pytest.raises(BigcountError, match="Cannot write"):
-        check_output(tmp_path / out)
+        OutputFolder(tmp_path / out).check()
 
 
 @pytest.mark.parametrize("out", ["a.zarr", "a.zarr/counts", "link/counts"])
@@ -76,4 +76,4 @@ def test_a_folder_in_the_input_is_refused(tmp_path, out):
     (tmp_path / "a.zarr").mkdir()
     (tmp_path / "link").symlink_to(tmp_path / "a.zarr")
     with pytest.raises(BigcountError, match="inside the input"):
-        check_output(tmp_path / out, tmp_path / "a.zarr")
+        OutputFolder(tmp_path / out).check(tmp_path / "a.zarr")
