@@ -24,7 +24,7 @@ import dask
 import distributed.core
 from distributed import Client, LocalCluster, Security
 from distributed.comm.addressing import normalize_address
-from distributed.utils import silence_logging_cmgr
+from distributed.utils import DequeHandler, silence_logging_cmgr
 from distributed.versions import VersionMismatchWarning
 
 from bigcount.backend import Device, choose_device, gpu_count
@@ -36,14 +36,14 @@ _BYTES_PER_THREAD = 2**30
 _MAX_WORKERS = 1024
 _MOST_GPU_THREADS = 4
 _LOOPBACK = "127.0.0.1"
-
+_HANDSHAKE_SECONDS = 3
 
 logger = logging.getLogger("bigcount")
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """Where to run, as the user asked."""
+    """The options that say where to run: on a local cluster, at a scheduler's address, or through a client."""
 
     device: str = "auto"
     workers: int | None = None
@@ -92,6 +92,8 @@ def local_client(device: Device, workers: int | None) -> Iterator[Client]:
     stack = contextlib.ExitStack()
     try:
         stack.callback(_forget_closed_clusters)
+        for log in map(logging.getLogger, ("distributed.scheduler", "distributed.worker")):
+            stack.callback(_remove_log_buffers, log, list(log.handlers))
         # dask's profiler interrupts the threads a hundred times a second, for a dashboard that is not shown.
         with (
             _uninterrupted(),
@@ -101,6 +103,7 @@ def local_client(device: Device, workers: int | None) -> Iterator[Client]:
             # dask looks up the host's address to name its in-process connections, and warns where there is no network.
             warnings.filterwarnings("ignore", "Couldn't detect a suitable IP address", RuntimeWarning)
             cluster = stack.enter_context(_cuda_cluster(workers) if device == "cuda" else _thread_cluster(workers))
+            cluster.loop.asyncio_loop.set_exception_handler(_ignore_last_timeouts)
             client = stack.enter_context(Client(cluster, set_as_default=False))
         yield client
     finally:
@@ -131,8 +134,24 @@ def _uninterrupted() -> Iterator[None]:
             restore()
 
 
+def _ignore_last_timeouts(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Report all errors of one of our own event loops, except timers that expired as it closed.
+
+    dask's ``BatchedSend`` pauses between messages by letting a wait time out, and dask leaves some running. If such a
+    wait ends in the loop's last turn, nothing is left to take its TimeoutError, and asyncio would print that.
+    """
+    if not (loop.is_closed() and isinstance(context.get("exception"), TimeoutError)):
+        loop.default_exception_handler(context)
+
+
+def _remove_log_buffers(log: logging.Logger, kept: list[logging.Handler]) -> None:
+    """Remove the handlers that dask's servers add, which would stay until those are garbage collected."""
+    for handler in [each for each in log.handlers if isinstance(each, DequeHandler) and each not in kept]:
+        log.removeHandler(handler)
+
+
 def _forget_closed_clusters() -> None:
-    """dask caches what it has learnt of its servers' methods without limit, which keeps every server alive."""
+    """Clear dask's unbounded cache of its servers' methods, which would keep every closed server alive."""
     for function in list(vars(distributed.core).values()):
         if hasattr(function, "cache_clear"):
             function.cache_clear()
@@ -173,10 +192,12 @@ def _cuda_cluster(workers: int | None) -> LocalCluster:
 
 
 class _BoundedClient(Client):
+    """A client whose timeout covers the handshake, which a hung scheduler or a dashboard's port never answers."""
+
     async def _start(self, timeout: Any = None, **options: Any) -> Any:
-        """dask's timeout leaves out the handshake, which a hung scheduler or a dashboard's port never answers."""
+        asyncio.get_running_loop().set_exception_handler(_ignore_last_timeouts)
         starting = super()._start(timeout, **options)  # type: ignore[no-untyped-call]
-        return await asyncio.wait_for(starting, self._timeout + 3)
+        return await asyncio.wait_for(starting, self._timeout + _HANDSHAKE_SECONDS)
 
 
 def _join(scheduler: str, wait: float) -> Client:
@@ -195,14 +216,24 @@ def _join(scheduler: str, wait: float) -> Client:
             f"Cannot connect to a scheduler at {address} ({reason or 'no answer'}); "
             "check that it runs on that port, and for tls:// the certificates in dask's configuration."
         ) from error
-    tables = "".join(str(each.message) for each in caught if each.category is VersionMismatchWarning)
-    if packages := ", ".join(re.findall(r"^\| ([a-z]\S*)", tables, re.MULTILINE)):
+    if any(each.category is VersionMismatchWarning for each in caught):
+        packages = _differing_packages(client, timeout) or "some packages"
         logger.warning("The cluster has other versions of %s; if the run fails, install the same everywhere.", packages)
     return client
 
 
+def _differing_packages(client: Client, timeout: float) -> str:
+    """Name the packages of which the scheduler or a worker has another version, as far as they answer in time."""
+    try:
+        found = client.sync(client.get_versions, callback_timeout=min(timeout, WAIT_SECONDS))
+    except OSError:
+        return ""
+    ours, others = found["client"]["packages"], [found["scheduler"], *found["workers"].values()]
+    return ", ".join(name for name in sorted(ours) if any(each["packages"].get(name) != ours[name] for each in others))
+
+
 def _read_address(file: Path, wait: float) -> str:
-    """A job script starts the scheduler and the count together, so the file may take a moment to appear."""
+    """Read a scheduler file, and wait for it: a job script starts the scheduler and the count together."""
     deadline = time.monotonic() + wait
     while True:
         try:
