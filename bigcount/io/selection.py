@@ -249,7 +249,7 @@ def select_volumes(source: Source, scene: Scene, image: Image, selection: Select
 def _voxels(name: str, array: Any, view: View) -> Any:
     if isinstance(array, StoredArray):
         return StoredVoxels(name, array.narrow(view.index()), view)
-    return LocalVoxels(array, view) if isinstance(array, ForeignArray) else view.read(array, view.index())
+    return LocalVoxels(name, array, view) if isinstance(array, ForeignArray) else view.read(array, view.index())
 
 
 def _require_index(name: str, kind: str, option: str, asked: object, count: int) -> None:

@@ -80,6 +80,11 @@ def open_volume(
     spacing
         The voxel size in µm, (z, y, x), in place of the file's.
 
+    Raises
+    ------
+    BigcountError
+        If the source cannot be read, or the keywords do not choose exactly one volume.
+
     Examples
     --------
     >>> volume = open_volume(np.zeros((2, 8, 16, 16), "uint8"), 1, axes="czyx", spacing=(2, 0.5, 0.5))
@@ -88,7 +93,12 @@ def open_volume(
     """
     scenes, timepoints = (None if one is None else [one] for one in (scene, timepoint))
     selection = Selection(channel, scenes, timepoints, box, level, axes)  # type: ignore[arg-type]
-    first, *others = volumes = open_volumes(source, selection)
+    try:
+        first, *others = volumes = open_volumes(source, selection)
+    except BigcountError as error:
+        if scenes or timepoints:  # the keywords are in the singular here
+            error.args = (error.args[0].replace(" --scene ", " scene= ").replace(" --time ", " timepoint= "),)
+        raise
     if others:
         counts = {
             ("scenes", "scene="): len({(volume.well, volume.scene) for volume in volumes}),
@@ -120,7 +130,7 @@ def try_volumes(source: Any, selection: Selection | None = None) -> list[Volume 
     selection = selection or Selection()
     if isinstance(source, Volume):
         if chosen := [name for name, value in vars(selection).items() if value is not None]:
-            raise BigcountError(f"A Volume is opened already, so {chosen[0]}= cannot apply; give it to open_volume.")
+            raise BigcountError(f"A Volume is opened already, so {chosen[0]}= cannot apply; choose as you open it.")
         return [source]
     opened = open_source(source)
     found: list[Volume | Failure] = []
@@ -171,7 +181,7 @@ def open_source(source: Any) -> Source:
 @dataclass(frozen=True)
 class Description:
     name: str
-    shape: Shape
+    shape: Shape  #: z, y, x, in voxels
     dtype: str
     spacing_um: tuple[float | None, ...]  #: z, y, x; None on an axis where it is unknown
     channels: tuple[str, ...]  #: one that has no name goes by its index
@@ -191,6 +201,13 @@ class Description:
 def describe(source: Any, *, axes: str | None = None) -> list[Description]:
     """Describe each image in a file, a folder, a URL or an array, without reading its voxels.
 
+    Parameters
+    ----------
+    source, axes
+        As for ``open_volume``. Of a folder's images, those that cannot be read are passed over with a warning.
+
+    Examples
+    --------
     >>> describe(np.zeros((2, 8, 16, 16)), axes="tzyx")[0].timepoints
     2
     """

@@ -31,7 +31,7 @@ _DASK_CHUNK_BYTES = 2**24
 class Volume:
     """One channel of one 3D image at one time point. ``open_volume`` makes one, and no voxel is read until needed.
 
-    Index it with slices to read a part as a NumPy array, or call ``to_dask``.
+    Index it as a NumPy array to read a part, or call ``read`` or ``to_dask``.
 
     Attributes
     ----------
@@ -74,16 +74,32 @@ class Volume:
         return f"Volume({self.name!r}, shape={self.shape}, dtype={self.dtype.name}, spacing_um={self.spacing_um})"
 
     def __getitem__(self, index: Any) -> NDArray[Any]:
-        return np.asarray(self.to_dask()[index].compute(scheduler="threads"))
+        parts = np.index_exp[index]
+        if len(parts) > 3 or not all(type(at) is int or (isinstance(at, slice) and at.step is None) for at in parts):
+            return np.asarray(self.to_dask()[index].compute(scheduler="threads"))
+        # A box is read as it is. dask would list every chunk of the volume, and read whole ones.
+        picked = [range(size)[at] for size, at in zip(self.shape, (*parts, *[slice(None)] * 3), strict=False)]
+        voxels = self.read([(at, at + 1) if isinstance(at, int) else (at.start, at.stop) for at in picked])
+        return voxels[tuple(0 if isinstance(at, int) else slice(None) for at in picked)]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.read(), dtype, copy=copy or None)
 
+    @property
+    def ndim(self) -> int:
+        """The number of axes, which is 3."""
+        return len(self.shape)
+
     def read(self, box: Box | Sequence[tuple[int | None, int | None]] | None = None) -> NDArray[Any]:
         """Return all voxels, or those from a start up to a stop along each of z, y and x, as a (z, y, x) array."""
-        spans = box.spans if isinstance(box, Box) else box or [(None, None)] * 3
-        slices = tuple(slice(*slice(*span).indices(size)[:2]) for span, size in zip(spans, self.shape, strict=True))
-        return np.asarray(self.voxels[slices])
+        spans = box.spans if isinstance(box, Box) else [(None, None)] * 3 if box is None else box
+        try:
+            ranges = [range(size)[start:stop] for (start, stop), size in zip(spans, self.shape, strict=True)]
+        except (TypeError, ValueError):
+            raise BigcountError(f"A box must be three pairs of start and stop, in z, y and x, not {box!r}.") from None
+        if not all(ranges):
+            return np.empty([len(span) for span in ranges], self.dtype)
+        return np.asarray(self.voxels[tuple(slice(span.start, span.stop) for span in ranges)])
 
     def to_dask(self) -> da.Array:
         """Return the voxels as a lazy (z, y, x) dask array, such as napari shows."""
@@ -185,11 +201,13 @@ class StoredVoxels:
 class LocalVoxels:
     """A z, y, x view of an array that only this process can read, such as an h5py dataset."""
 
+    name: str
     array: ForeignArray
     view: View
 
     def __getitem__(self, box: tuple[slice, ...]) -> NDArray[Any]:
-        return np.asarray(self.view.read(self.array, self.view.index(box)))
+        with read_errors(self.name):
+            return np.asarray(self.view.read(self.array, self.view.index(box)))
 
 
 def _read_chunk(voxels: Any, block_info: Any) -> NDArray[Any]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from typing import Any
 
 import numpy as np
 
 from bigcount.errors import BigcountError
-from bigcount.io.image import AxisSpacing, ForeignArray, Image, Level, assumed_axes, axis_letter
+from bigcount.io.image import AxisSpacing, ForeignArray, Image, Level, assumed_axes, axis_letter, element_steps
 from bigcount.io.volume import read_errors
 
 _PLAUSIBLE_UM = (0.005, 1000)  # steps of coordinates without a unit that can only be µm
@@ -21,22 +22,25 @@ def read_array(source: Any) -> Image:
         raise BigcountError(
             f"Cannot count a {type(source).__name__}; give a path, or an array with a shape, a dtype and slicing."
         )
-    if not hasattr(source, "coords") or not hasattr(source, "dims"):
-        array = _lazy(source)
-        return Image([Level(array)], assumed_axes(array.shape))
-    array = _lazy(source.data if source.chunks else source.variable)
+    if not isinstance(getattr(source, "dims", None), tuple):  # h5py's are something else
+        array, steps = _lazy(source), element_steps(getattr(source, "attrs", {}))
+        return Image([Level(array, steps)], assumed_axes(array.shape, steps))
+    # Unless dask holds it, asking for xarray's data would read all of it from its file.
+    array = _lazy(source.data if getattr(source, "chunks", None) else getattr(source, "variable", source))
     axes = "".join(map(axis_letter, source.dims))
     axes = axes if axes.strip("?") else assumed_axes(array.shape)
-    along = {axis: source.coords[name] for axis, name in zip(axes, source.dims, strict=True) if name in source.coords}
+    coordinates = getattr(source, "coords", {})
+    along = {axis: coordinates[name] for axis, name in zip(axes, source.dims, strict=True) if name in coordinates}
     steps = tuple(_step(along[axis]) if axis in along else None for axis in "zyx")
     return Image([Level(array, steps)], axes, list(map(str, along["c"].values)) if "c" in along else ())
 
 
 def _lazy(source: Any) -> Any:
+    """Return a NumPy or dask array, or wrap any other, of which one voxel is read to learn its NumPy dtype."""
     if isinstance(source, np.ma.MaskedArray):
         return np.ma.filled(source.astype(np.float32), np.nan)
-    if np.isnan(source.shape).any():
-        raise BigcountError("The dask array's size is unknown; call its compute_chunk_sizes() first.")
+    if np.isnan(np.array(source.shape, float)).any():
+        raise BigcountError("The array's size is unknown; if it is dask's, call its compute_chunk_sizes() first.")
     # Whoever holds a dask array has imported dask, which `bigcount info` should not wait for.
     if isinstance(source, np.ndarray | getattr(sys.modules.get("dask.array"), "Array", np.ndarray)):
         return source
@@ -52,7 +56,8 @@ def _step(coordinate: Any) -> AxisSpacing:
     if coordinate.dtype.kind not in "iuf" or coordinate.size < 2:
         return None
     steps = np.diff(coordinate.values.astype(float))
-    step, unit = float(f"{abs(steps.mean()):.6g}"), coordinate.attrs.get("units") or coordinate.attrs.get("unit")
+    step, stated = float(f"{abs(steps.mean()):.6g}"), coordinate.attrs.get("units") or coordinate.attrs.get("unit")
+    unit = re.sub(r"(?<=meter|metre)s$", "", str(stated or ""))
     if not unit and _PLAUSIBLE_UM[0] < step < _PLAUSIBLE_UM[1] and (step != 1 or coordinate.dtype.kind == "f"):
         unit = "um"
-    return step, unit if np.ptp(steps) <= _EVEN * step else None
+    return step, unit if unit and np.ptp(steps) <= _EVEN * step else None
