@@ -49,8 +49,6 @@ from bigcount.progress import Bar, Progress
 from bigcount.text import show
 
 _IMAGES_SHOWN = 5
-
-
 _WELL = re.compile(r"([A-Za-z]+|[0-9])([A-Za-z0-9]+)")
 _FIELD = re.compile(r"[A-Za-z0-9]+")
 #: What some file system, or zarr, does not take in a folder's name.
@@ -62,7 +60,9 @@ logger = logging.getLogger("bigcount")
 
 @dataclass(frozen=True)
 class Conversion:
-    path: Path
+    """The OME-Zarr store that ``convert`` wrote."""
+
+    path: Path  #: the store
     images: tuple[Path, ...]  #: ``path`` itself, or each image of the series or plate
 
 
@@ -88,7 +88,7 @@ def convert(
     Parameters
     ----------
     source
-        A path or URL of anything that ``count`` reads, or a NumPy, zarr or dask array.
+        Anything that ``count`` reads: a path, a URL, a ``Volume`` or an array.
     out
         The folder to make. It must not exist, and it appears only once it is whole.
     spacing
@@ -106,7 +106,12 @@ def convert(
     wait
         How many seconds to wait for that cluster.
     progress
-        As for ``count``.
+        True for a progress bar on standard error, or a function ``progress(step, done, total)``.
+
+    Returns
+    -------
+    Conversion
+        The paths of the store and of its images.
 
     Raises
     ------
@@ -157,20 +162,20 @@ def _write_store(
     }
     for pyramid in pyramids:
         create_levels(pyramid)
-    bundles = [(pyramid, bundle) for pyramid, image in pyramids.items() for bundle in _with_content(image)]
-    windows: dict[tuple[Path, int], ContrastLimits] = defaultdict(ContrastLimits)
-    total = sum(len(bundle.frames) * math.prod(bundle.volume.shape) for _, bundle in bundles)
+    frame_groups = [(pyramid, group) for pyramid, image in pyramids.items() for group in _with_content(image)]
+    limits: dict[tuple[Path, int], ContrastLimits] = defaultdict(ContrastLimits)
+    total = sum(len(group.frames) * math.prod(group.volume.shape) for _, group in frame_groups)
     with Bar(progress, "Converting", total, unit=" voxels", unit_scale=True) as bar:
-        for done in write_full_resolution(runner, bundles, root / ".scratch"):
+        for done in write_full_resolution(runner, frame_groups, root / ".scratch"):
             bar.advance(done.share)
-            for folder, channel, window in done.windows:
-                windows[folder, channel] |= window
-        write_coarser_levels(runner, bundles)
+            for folder, channel, more in done.limits:
+                limits[folder, channel] |= more
+        write_coarser_levels(runner, frame_groups)
 
     # The groups come last, so that what a killed run leaves is no image to any reader.
     for pyramid, image in pyramids.items():
         name = image.first.scene or image.first.well or Path(image.first.source).name
-        shown = omero(image.channels, [windows[pyramid.folder, c] for c in range(len(image.channels))], pyramid.dtype)
+        shown = omero(image.channels, [limits[pyramid.folder, c] for c in range(len(image.channels))], pyramid.dtype)
         write_group(pyramid.folder, multiscales(pyramid, image.placement, name, "local mean") | shown)
     for inner, ome in collection.groups.items():
         write_group(root / inner, ome)
@@ -186,7 +191,7 @@ def _plan_pyramid(image: FullImage, folder: Path) -> Pyramid:
 def _with_content(image: FullImage) -> list[FrameGroup]:
     """Leave out what stores no chunk and reads as zeros, as it will in the output without being read."""
     corner = (slice(0, 1),) * 3
-    kept = [b for b in image.bundles if not b.volume.is_blank() or any(b.volume.voxels[corner].tobytes())]
+    kept = [b for b in image.frame_groups if not b.volume.is_blank() or any(b.volume.voxels[corner].tobytes())]
     if not kept:
         logger.warning("%s stores no chunks, so it is all zeros; check that it was copied whole.", image.first.name)
     return kept
@@ -209,15 +214,19 @@ def _announce(images: list[FullImage], out: Path) -> None:
 
 @dataclass(frozen=True)
 class FullImage:
+    """One scene with all its chosen channels and time points."""
+
     first: Volume
     timepoints: int
     channels: tuple[str | None, ...]
     placement: Placement
-    bundles: tuple[FrameGroup, ...]
+    frame_groups: tuple[FrameGroup, ...]
 
 
 @dataclass(frozen=True)
 class _JointView(View):
+    """A view that reads several frames at once, as (frames, z, y, x)."""
+
     others: tuple[tuple[int, ...], ...]  #: ``fixed`` for each frame
 
     def index(self, part: tuple[slice, ...] = (slice(None),) * 3) -> Index:
@@ -263,16 +272,16 @@ def _gather(source: Source, scene: Scene, selection: Selection, spacing_um: Leng
         timepoints=len(series[0]),
         channels=tuple(channel[0].channel for channel in series),
         placement=Placement(scale, tuple(map(bool, known)), first.origin),
-        bundles=_bundle(level.array, dict(sorted(volumes.items()))),
+        frame_groups=_group_frames(level.array, dict(sorted(volumes.items()))),
     )
 
 
 def _without_unit(step: AxisSpacing) -> float:
-    """Keep a size whose unit is unknown: it is what tells a reader that the spacing is partial."""
+    """Return a voxel size of unknown unit, or 1. Keeping it tells a reader that the spacing is partial."""
     return abs(step[0]) if step and step[0] and math.isfinite(step[0]) else 1.0
 
 
-def _bundle(array: Any, volumes: dict[Frame, Volume]) -> tuple[FrameGroup, ...]:
+def _group_frames(array: Any, volumes: dict[Frame, Volume]) -> tuple[FrameGroup, ...]:
     if not isinstance(array, StoredArray):
         return tuple(FrameGroup((frame,), volume) for frame, volume in volumes.items())
     sharing = defaultdict(list)
@@ -293,6 +302,8 @@ def _join(array: StoredArray, volumes: Sequence[Volume]) -> Volume:
 
 @dataclass(frozen=True)
 class Collection:
+    """The layout of a store: one image, a series or a plate."""
+
     paths: Sequence[str]  #: of each image
     groups: dict[str, dict[str, Any] | None]  #: the OME metadata of every other group; the root comes last
 
@@ -344,5 +355,5 @@ def _series(names: Sequence[str]) -> Collection:
 
 
 def _distinct(paths: Sequence[str]) -> bool:
-    """Many file systems ignore case."""
+    """Tell whether paths differ even on a file system that ignores case."""
     return len({path.casefold() for path in paths}) == len(paths)

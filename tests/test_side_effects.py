@@ -22,7 +22,7 @@ def settings():
     return {
         "warnings filters": list(warnings.filters),
         **{
-            f"logger {name}": (each.level, each.propagate, each.disabled, [(handler, handler.level) for handler in each.handlers])
+            f"logger {name}": (each.level, each.propagate, each.disabled, [(one, one.level) for one in each.handlers])
             for name, each in loggers.items()
             if isinstance(each, logging.Logger)
         },

@@ -21,6 +21,8 @@ Array = Any
 
 @dataclass(frozen=True)
 class Backend:
+    """The array operations of one device."""
+
     device: Device
     xp: Any  #: the module numpy or cupy
     ndimage: Any  #: the module scipy.ndimage or cupyx.scipy.ndimage
@@ -72,7 +74,7 @@ def is_usable(voxels: Array) -> Array:
 
 
 def choose_device(asked: str) -> Device:
-    """Settle ``auto``, and refuse ``cuda`` where it cannot run."""
+    """Return the device to use for ``auto``, ``cpu`` or ``cuda``, and refuse ``cuda`` where it cannot run."""
     if asked not in ("auto", "cpu", "cuda"):
         raise BigcountError(f"There is no device {asked!r}; choose auto, cpu or cuda.")
     if asked == "cpu":

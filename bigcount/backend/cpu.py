@@ -1,4 +1,4 @@
-"""Backend operations from NumPy and SciPy."""
+"""The operations of ``Backend``, which gives their arguments and results, from NumPy and SciPy."""
 
 import functools
 import math
@@ -15,7 +15,7 @@ _SPARSE = 40  # voxels for each run, from which joining runs is quicker than vis
 
 
 def label(mask: NDArray[np.bool_], flat: NDArray[np.intp]) -> tuple[NDArray[np.int32], int]:
-    """Cores fill a few hundredths of a block, so their runs along x are joined and the rest is never visited."""
+    """Label the 26-connected components of a mask. In a sparse one, only the runs along x are visited."""
     if len(flat) < mask.size // 8:
         _, height, width = mask.shape
         # With a spare voxel after each row and a spare row after each plane, no neighbour wraps around.
@@ -47,9 +47,10 @@ def _join_runs(
 
 
 def nearest(ids: NDArray[np.uint32], flat: NDArray[np.intp], reach: float) -> NDArray[np.uint32]:
-    """A distance transform that looks no further than it must, and so takes a tenth of SciPy's time.
+    """Return the nearest id within ``reach`` voxels of each flat index, or 0.
 
-    Each voxel keeps the least of some integers. Their high digit is a squared distance, and the low ones are steps.
+    This distance transform looks no further than it must, and so takes a tenth of SciPy's time. Each voxel keeps the
+    least of some integers, whose high digit is a squared distance and whose low ones are steps.
     """
     most, too_far = int(reach), int(reach**2) + 1
     base = 2 * most + 1
@@ -71,7 +72,7 @@ def nearest(ids: NDArray[np.uint32], flat: NDArray[np.intp], reach: float) -> ND
 
 
 def interpolator(positions: NDArray[np.intp], weights: Floats, axis: int) -> Callable[[Floats], Floats]:
-    """A sparse matrix adds whole rows at a time, so each tap is one pass in the cache and makes no array."""
+    """Return a function that resamples one axis by a sparse matrix, which needs no array for each tap."""
 
     @functools.cache
     def matrix(repeats: int, size: int) -> sparse.csr_array:

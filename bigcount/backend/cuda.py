@@ -1,4 +1,4 @@
-"""Backend operations from CuPy and cuCIM."""
+"""The operations of ``Backend``, which gives their arguments and results, from CuPy and cuCIM."""
 
 import contextlib
 import threading
@@ -15,11 +15,13 @@ _thread = threading.local()
 
 
 def label(mask: Any, flat: Any) -> tuple[Any, int]:
+    """Label the 26-connected components of a mask."""
     labels, count = measure.label(mask, return_num=True, connectivity=3)
     return labels.ravel()[flat].astype(np.int32) - 1, int(count)
 
 
 def nearest(ids: Any, flat: Any, reach: float) -> Any:
+    """Return the nearest id within ``reach`` voxels of each flat index, or 0."""
     indices = morphology.distance_transform_edt(ids == 0, return_distances=False, return_indices=True)
     owners = [along.ravel()[flat] for along in indices]
     z, y, x = ((owner - place) ** 2 for owner, place in zip(owners, cupy.unravel_index(flat, ids.shape), strict=True))
@@ -27,6 +29,7 @@ def nearest(ids: Any, flat: Any, reach: float) -> Any:
 
 
 def interpolator(positions: NDArray[np.intp], weights: NDArray[np.float32], axis: int) -> Callable[[Any], Any]:
+    """Return a function that resamples one axis, adding one tap at a time."""
     places, shares = cupy.asarray(positions), cupy.asarray(weights).reshape(len(weights), -1, *[1] * (2 - axis))
 
     def mix(voxels: Any) -> Any:

@@ -2,9 +2,7 @@
 
 A saved block carries the input's stamp, and a digest of the voxels that its task read. While the stamp is unchanged,
 the block is taken as it is. Otherwise a worker reads those voxels again, and the digest decides. So a copied input
-and an array in memory resume too, and a changed one cannot.
-
-::
+and an array in memory resume too, and a changed one cannot. Results are appended to a journal::
 
     ┌────────┬────────┬───────┬───────┬─────────┐
     │ CRC-32 │ length │ block │ stamp │ payload │ ...     The CRC covers the rest of its record.
@@ -37,13 +35,13 @@ from bigcount.blockwise.tiling import Tiling
 from bigcount.geometry import Box, Reader, Shape, as_shape
 from bigcount.io.volume import Volume
 
+Piece = TypeVar("Piece")
 Arrays = dict[str, NDArray[Any]]
 Work = Callable[[Box, Reader], Arrays]
+
 _PROOF = ("_boxes", "_digest")  # among a block's arrays: the boxes that its task read, and the digest of their voxels
 _UNSTAMPED = bytes(32)
-Piece = TypeVar("Piece")
 _SUFFIX, _FILES = ".blocks", ".files"
-
 _CRC = struct.Struct("<I")
 _HEADER = struct.Struct("<QQ32s")
 
@@ -64,6 +62,7 @@ class Checkpoint:
         return next((shape for path, shape in shapes if path == self.path(shape)), None)
 
     def path(self, block: Shape) -> Path:
+        """Return the journal for blocks of this shape."""
         name = hashlib.sha256(f"{self.work} {block}".encode()).hexdigest()[:32]
         return self.folder / f"{name}-{'-'.join(map(str, block))}{_SUFFIX}"
 
@@ -72,6 +71,7 @@ class Checkpoint:
         return self.path(block).with_suffix(_FILES)
 
     def drop_others(self, block: Shape) -> None:
+        """Remove every journal in the folder, with its files, except that for blocks of this shape."""
         for path in set(self.folder.glob(f"*{_SUFFIX}")) - {self.path(block)}:
             shutil.rmtree(path.with_suffix(_FILES), ignore_errors=True)
             path.unlink()
@@ -173,6 +173,7 @@ def _do_piece(work: Callable[[Piece], Arrays], piece: tuple[int, Piece]) -> Arra
 
 
 def _redo_if_changed(work: Work, is_saved: bool, piece: tuple[int, Box, Arrays | None], read: Reader) -> Arrays | None:
+    """Do a block's work, or return None if the voxels that its saved result came from are unchanged."""
     _, block, proof = piece
     if not is_saved:
         return work(block, read)
@@ -197,7 +198,7 @@ def _unpack(payload: bytes) -> Arrays:
 
 
 class _HashingReader:
-    """Notes all that is read through it."""
+    """A reader that notes the boxes that it is asked for, and hashes their voxels."""
 
     def __init__(self, read: Reader) -> None:
         self._read, self.digest = read, hashlib.sha256()
@@ -225,8 +226,9 @@ class _Record(NamedTuple):
 
 
 class Journal:
+    """An append-only file of results by index. Opening it skips damaged records, and cuts off a damaged end."""
+
     def __init__(self, path: Path) -> None:
-        """Open or begin a journal, pass over damaged records, and cut off all that follows the last sound one."""
         self._path, self._file = path, path.open("a+b")
         self._entries: dict[int, _Entry] = {}
         offset = end = 0
@@ -239,6 +241,7 @@ class Journal:
         self._file.truncate(end)
 
     def blocks(self) -> list[int]:
+        """Return the indices that were saved before the journal was opened."""
         return sorted(self._entries)
 
     def stamp(self, block: int) -> bytes | None:
@@ -246,18 +249,20 @@ class Journal:
         return entry.stamp if (entry := self._entries.get(block)) else None
 
     def load(self, block: int) -> bytes:
+        """Return the bytes that a block was last saved with."""
         record = self._read(self._entries[block].offset)
         if not (record and record.is_sound and record.block == block):
             raise OSError(f"{self._path} changed while it was in use")
         return record.payload
 
     def save(self, block: int, stamp: bytes, payload: bytes) -> None:
-        """Keep a block for later runs."""
+        """Append a block's bytes, with a stamp of 32 bytes, for later runs."""
         record = _HEADER.pack(len(payload), block, stamp) + payload
         self._file.write(_CRC.pack(zlib.crc32(record)) + record)
         self._file.flush()
 
     def close(self) -> None:
+        """Close the file."""
         self._file.close()
 
     def _read(self, offset: int) -> _Record | None:

@@ -46,7 +46,6 @@ from bigcount.io.volume import Volume
 DIRECT_BYTES = 2**27  #: no task reads more, unless one shard or one stored chunk is larger
 _TOLERATED_DECODES = 1.25
 
-
 Frame = tuple[int, int]  #: a time point and a channel, as numbered in the output
 
 
@@ -60,36 +59,37 @@ class FrameGroup:
 
 @dataclass(frozen=True)
 class Done:
-    """What a task reports."""
+    """A task's share of the work, and the contrast limits of what it wrote."""
 
     share: float  #: of the work, in full-resolution voxels
-    windows: tuple[tuple[Path, int, ContrastLimits], ...] = ()  #: with the image's folder and the channel
+    limits: tuple[tuple[Path, int, ContrastLimits], ...] = ()  #: with the image's folder and the channel
 
 
 def write_full_resolution(
-    runner: Runner, bundles: Sequence[tuple[Pyramid, FrameGroup]], scratch: Path
+    runner: Runner, groups: Sequence[tuple[Pyramid, FrameGroup]], scratch: Path
 ) -> Iterator[Done]:
-    reads = [(pyramid, bundle, _direct_read(pyramid, bundle)) for pyramid, bundle in bundles]
-    jobs = (_writing(pyramid, 0, bundle, Box.of(bundle.volume.shape), read) for pyramid, bundle, read in reads if read)
+    """Write level 0 of each pyramid, and the levels that follow from its shards. Yield as tasks finish."""
+    reads = [(pyramid, group, _direct_read(pyramid, group)) for pyramid, group in groups]
+    jobs = (_writing(pyramid, 0, group, Box.of(group.volume.shape), read) for pyramid, group, read in reads if read)
     yield from run_jobs(runner, itertools.chain.from_iterable(jobs))
-    for pyramid, bundle, read in reads:
+    for pyramid, group, read in reads:
         if not read:
-            yield from _through_scratch(runner, pyramid, bundle, scratch)
+            yield from _through_scratch(runner, pyramid, group, scratch)
 
 
-def write_coarser_levels(runner: Runner, bundles: Sequence[tuple[Pyramid, FrameGroup]]) -> None:
+def write_coarser_levels(runner: Runner, groups: Sequence[tuple[Pyramid, FrameGroup]]) -> None:
     """Make each level that no task could write along with the one before, by reading that one back."""
-    for level in range(1, max((len(pyramid.levels) for pyramid, _ in bundles), default=0)):
-        jobs = (_shrinking(pyramid, level, bundle) for pyramid, bundle in bundles if level < len(pyramid.levels))
+    for level in range(1, max((len(pyramid.levels) for pyramid, _ in groups), default=0)):
+        jobs = (_shrinking(pyramid, level, group) for pyramid, group in groups if level < len(pyramid.levels))
         for _ in run_jobs(runner, itertools.chain.from_iterable(jobs)):
             pass
 
 
-def _direct_read(pyramid: Pyramid, bundle: FrameGroup) -> Shape | None:
+def _direct_read(pyramid: Pyramid, group: FrameGroup) -> Shape | None:
     """Return the fewest shards that a task can read from the source without much waste, if they fit in memory."""
-    volume, shard = bundle.volume, pyramid.levels[0].shard
+    volume, shard = group.volume, pyramid.levels[0].shard
     read = Box.of(np.minimum(volume.chunks, volume.shape)).snap(shard).stop
-    voxels = len(bundle.frames) * math.prod(map(min, read, volume.shape))
+    voxels = len(group.frames) * math.prod(map(min, read, volume.shape))
     if voxels > math.prod(shard) and voxels * volume.dtype.itemsize > DIRECT_BYTES:
         return None
     decodes = 1.0
@@ -99,11 +99,11 @@ def _direct_read(pyramid: Pyramid, bundle: FrameGroup) -> Shape | None:
     return read if decodes <= _TOLERATED_DECODES else None
 
 
-def _through_scratch(runner: Runner, pyramid: Pyramid, bundle: FrameGroup, folder: Path) -> Iterator[Done]:
-    volume, shard = bundle.volume, pyramid.levels[0].shard
-    copies = plan_scratch(volume, folder, len(bundle.frames))
+def _through_scratch(runner: Runner, pyramid: Pyramid, group: FrameGroup, folder: Path) -> Iterator[Done]:
+    volume, shard = group.volume, pyramid.levels[0].shard
+    copies = plan_scratch(volume, folder, len(group.frames))
     grid: Grid = copies[0].grid
-    singles = [FrameGroup((frame,), read_from(copy, volume)) for frame, copy in zip(bundle.frames, copies, strict=True)]
+    singles = [FrameGroup((frame,), read_from(copy, volume)) for frame, copy in zip(group.frames, copies, strict=True)]
     held: set[Box] = set()
     folder.mkdir()
     for layer in Box.of(volume.shape).split((shard[0], *volume.shape[1:])):
@@ -113,24 +113,24 @@ def _through_scratch(runner: Runner, pyramid: Pyramid, bundle: FrameGroup, folde
         yield from (Done(voxels / 2) for voxels in run_jobs(runner, filling(volume, copies, sorted(needed - held))))
         held = needed
         jobs = itertools.chain.from_iterable(_writing(pyramid, 0, single, layer, shard) for single in singles)
-        yield from (Done(done.share / 2, done.windows) for done in run_jobs(runner, jobs))
+        yield from (Done(done.share / 2, done.limits) for done in run_jobs(runner, jobs))
     discard(folder)
 
 
-def _writing(pyramid: Pyramid, level: int, bundle: FrameGroup, region: Box, read: Shape) -> Iterator[ReadJob[Done]]:
-    work = functools.partial(_write, pyramid, level, bundle.frames)
-    return (ReadJob(bundle.volume, box, work) for box in region.split(read))
+def _writing(pyramid: Pyramid, level: int, group: FrameGroup, region: Box, read: Shape) -> Iterator[ReadJob[Done]]:
+    work = functools.partial(_write, pyramid, level, group.frames)
+    return (ReadJob(group.volume, box, work) for box in region.split(read))
 
 
 def _write(pyramid: Pyramid, level: int, frames: Sequence[Frame], box: Box, load: Load) -> Done:
-    windows = []
+    limits = []
     for frame, voxels in zip(frames, load(), strict=True):
         for shard in box.split(pyramid.levels[level].shard):
             part = voxels[shard.within(box)]
-            windows += [(pyramid.folder, frame[1], ContrastLimits.of(part))] if level == 0 else []
+            limits += [(pyramid.folder, frame[1], ContrastLimits.of(part))] if level == 0 else []
             with shared_disk_errors(pyramid.folder):
                 write_onward(pyramid, level, _position(pyramid, frame), shard, part)
-    return Done(box.size * len(frames), tuple(windows))
+    return Done(box.size * len(frames), tuple(limits))
 
 
 def write_onward(pyramid: Pyramid, level: int, position: Sequence[int], shard: Box, voxels: NDArray[Any]) -> None:
@@ -149,14 +149,14 @@ def _position(pyramid: Pyramid, frame: Frame) -> tuple[int, ...]:
     return tuple(frame["tc".index(axis)] for axis, _ in pyramid.leading)
 
 
-def _shrinking(pyramid: Pyramid, level: int, bundle: FrameGroup) -> Iterator[ReadJob[Done]]:
+def _shrinking(pyramid: Pyramid, level: int, group: FrameGroup) -> Iterator[ReadJob[Done]]:
     finer, layout = pyramid.levels[level - 1 : level + 1]
-    for frame in () if follows(finer, layout) else bundle.frames:
+    for frame in () if follows(finer, layout) else group.frames:
         path, position = pyramid.folder / str(level - 1), _position(pyramid, frame)
         array = _Shrunk(
             layout.shape, pyramid.dtype, layout.chunk, path, position, step_between(finer, layout), pyramid.is_labels
         )
-        single = FrameGroup((frame,), read_from(array, bundle.volume))
+        single = FrameGroup((frame,), read_from(array, group.volume))
         yield from _writing(pyramid, level, single, Box.of(layout.shape), layout.shard)
 
 

@@ -45,13 +45,15 @@ logger = logging.getLogger("bigcount")
 
 @dataclass(frozen=True)
 class Worker:
+    """A dask worker, as its scheduler describes it."""
+
     address: str
     threads: int
     memory_limit: int | None  #: in bytes, as dask was told
 
 
 class Runner:
-    """A dask client, and what has been sent to its workers."""
+    """Runs tasks through a dask client, retries those that are lost, and sends large functions only once."""
 
     def __init__(self, client: Client, wait: float = WAIT_SECONDS, device: str = "auto") -> None:
         self.client: Any = client
@@ -65,7 +67,7 @@ class Runner:
 
     @property
     def workers(self) -> list[Worker]:
-        """Those that take tasks. If there is none, wait for one, but not forever."""
+        """The workers that take tasks. If there is none, this waits for one, but not forever."""
         if time.monotonic() - self._seen_at > _POLL_SECONDS:
             self._workers = self._list_workers() or self._await_workers()
             self._seen_at = time.monotonic()
@@ -73,7 +75,7 @@ class Runner:
 
     @functools.cached_property
     def resources(self) -> Resources:
-        """What every worker has. One table must come from one kind of device, so ``auto`` is settled here."""
+        """The device, library versions and memory that every worker has. One table must come from one device."""
         return Resources.least_of(list(self.on_each(functools.partial(_resources, self._asked_device)).values()))
 
     @property
@@ -100,10 +102,11 @@ class Runner:
         return ((piece, result) for (piece, _), result in done)
 
     def each(self, function: Callable[[Piece], Value], pieces: Iterable[Piece]) -> Iterator[tuple[Piece, Value]]:
-        """As ``map``, for tasks that read no volume."""
+        """Yield each piece with ``function(piece)``, in the order in which they finish."""
         return self._run(function, pieces, None)
 
     def on_each(self, function: Callable[[Worker], Value]) -> dict[Worker, Value]:
+        """Return ``function(worker)`` for each worker, called on that worker."""
         return dict(self._run(function, self.workers, None))
 
     def close(self) -> None:

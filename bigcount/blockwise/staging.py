@@ -38,21 +38,18 @@ _TOLERATED_DECODES = 4
 _SMALL_BYTES = 2**24
 _SPARE_BYTES = 2**28  # for the results
 _PREFIX = ".bigcount-staged-"
-
 PIECE_BYTES = 2**25
-_BAND = 128
+_BAND = 128  # columns
+_PLANES_AT_ONCE = 16
 
 Load = Callable[[], NDArray[Any]]  #: returns (frames, z, y, x)
 Value = TypeVar("Value")
-
-_PLANES_AT_ONCE = 16
-
 logger = logging.getLogger("bigcount")
 
 
 @dataclass(frozen=True)
 class _StagedVoxels(StoredVoxels):
-    """Reads come from the copy, while the array and the view, and so the stamp, stay those of the source."""
+    """Voxels that are read from a copy, while the array and the view, and so the stamp, stay those of the source."""
 
     copy: StoredVoxels
 
@@ -126,12 +123,29 @@ def _go_without(volume: Volume, place: Path, reason: str) -> Volume:
 
 
 @dataclass(frozen=True)
+class Grid:
+    """Cells that start at minus ``origin``, as a volume's chunks do, cut off at the volume's faces."""
+
+    shape: Shape
+    origin: Shape
+    cell: Shape
+
+    def covering(self, box: Box) -> Iterator[Box]:
+        """Yield the cells that meet a box."""
+        for cell in box.shift(self.origin).snap(self.cell).split(self.cell):
+            yield cell.shift(np.negative(self.origin)).intersect(Box.of(self.shape))
+
+
+@dataclass(frozen=True)
 class Scratch(StoredArray):
+    """An uncompressed (z, y, x) copy of a volume, with one file for each piece of a grid."""
+
     folder: Path
     grid: Grid
     frame: int  #: tells apart the channels and time points that share a folder
 
     def path(self, piece: Box) -> Path:
+        """Return the file of a piece."""
         return self.folder / "-".join(map(str, (self.frame, *piece.start)))
 
     def __getitem__(self, index: Index) -> NDArray[Any]:
@@ -151,6 +165,7 @@ class Scratch(StoredArray):
         return None
 
     def write(self, piece: Box, voxels: NDArray[Any]) -> None:
+        """Save a piece's (z, y, x) voxels."""
         with shared_disk_errors(self.folder), replacing(self.path(piece)) as partial, partial.open("wb") as file:
             checksum = 0
             for band in _bands(piece):
@@ -198,6 +213,18 @@ def _fill(copies: Sequence[Scratch], piece: Box, load: Load) -> int:
     return piece.size * len(copies)
 
 
+def to_box(index: Index) -> Box:
+    """Return the box of a z, y, x index."""
+    spans = to_ranges(index)
+    return Box(as_shape(span.start for span in spans), as_shape(span.stop for span in spans))
+
+
+def read_from(array: StoredArray, volume: Volume) -> Volume:
+    """Return the volume with its voxels taken from a z, y, x array."""
+    voxels = StoredVoxels(volume.name, array, View("zyx", (0, 0, 0), Box.of(array.shape)))
+    return replace(volume, voxels=voxels, shape=as_shape(array.shape), chunks=as_shape(array.chunks), origin=(0, 0, 0))
+
+
 def is_shared(runner: Runner, folder: Path) -> bool:
     """Tell whether every worker reaches this very folder, and not one of the same name on a disk of its own."""
     marker = folder / f"marker-{uuid.uuid4().hex}"
@@ -230,37 +257,15 @@ def shared_disk_errors(folder: Path) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class ReadJob(Generic[Value]):
+    """A task that calls ``work(box, load)``, where ``load()`` reads that box of the volume."""
+
     volume: Volume
     box: Box
     work: Callable[[Box, Load], Value]
 
 
-@dataclass(frozen=True)
-class Grid:
-    """Cells that start at minus ``origin``, as a volume's chunks do, cut off at the volume's faces."""
-
-    shape: Shape
-    origin: Shape
-    cell: Shape
-
-    def covering(self, box: Box) -> Iterator[Box]:
-        for cell in box.shift(self.origin).snap(self.cell).split(self.cell):
-            yield cell.shift(np.negative(self.origin)).intersect(Box.of(self.shape))
-
-
-def to_box(index: Index) -> Box:
-    spans = to_ranges(index)
-    return Box(as_shape(span.start for span in spans), as_shape(span.stop for span in spans))
-
-
-def read_from(array: StoredArray, volume: Volume) -> Volume:
-    """Return the volume with its voxels taken from a z, y, x array."""
-    voxels = StoredVoxels(volume.name, array, View("zyx", (0, 0, 0), Box.of(array.shape)))
-    return replace(volume, voxels=voxels, shape=as_shape(array.shape), chunks=as_shape(array.chunks), origin=(0, 0, 0))
-
-
 def run_jobs(runner: Runner, jobs: Iterable[ReadJob[Value]]) -> Iterator[Value]:
-    """Yield results as they finish. Jobs on stored volumes share one queue, so many small ones run side by side."""
+    """Yield the jobs' results as they finish. Those on stored volumes share one queue, and so run side by side."""
     for _, group in itertools.groupby(jobs, lambda job: isinstance(job.volume.voxels, StoredVoxels) or id(job.volume)):
         first = next(group)
         pieces = ((_Task.of(job), [job.box]) for job in itertools.chain([first], group))

@@ -56,7 +56,7 @@ def _load(pickled: bytes, *buffers: bytes) -> Any:
 
 @functools.cache
 def reuse_freed_memory() -> None:
-    """Without this, glibc returns each large array to the system, and the next must be faulted in page by page."""
+    """Make glibc keep freed memory, so that each large array need not be faulted in page by page."""
     if platform.libc_ver()[0] == "glibc":
         for option, mebibytes in ((_MMAP_THRESHOLD, 32), (_TRIM_THRESHOLD, 128), (_TOP_PAD, 64)):
             ctypes.CDLL(None).mallopt(option, mebibytes * 2**20)

@@ -29,11 +29,14 @@ _TILE_SIDE = 128
 
 @dataclass(frozen=True)
 class Tiling:
+    """A volume's shape, and those of its tiles and blocks, each (z, y, x) in voxels."""
+
     shape: Shape
     tile: Shape
     block: Shape
 
     def blocks(self) -> Iterator[Box]:
+        """Yield the blocks in C order."""
         return Box.of(self.shape).split(self.block)
 
     @property
@@ -43,6 +46,7 @@ class Tiling:
 
     @property
     def block_count(self) -> int:
+        """The number of blocks."""
         return math.prod(self.grid)
 
     def block_at(self, index: int) -> Box:

@@ -63,6 +63,7 @@ class StoredArray(ABC):
         return self
 
     def is_visible(self) -> bool:
+        """Tell whether this process can reach the storage."""
         return all(path.exists() for path in self.files())
 
     def listing(self, index: Index) -> Iterable[FileState] | None:
@@ -70,6 +71,7 @@ class StoredArray(ABC):
         return stat_files(map(str, self.files()))
 
     def is_blank(self, index: Index) -> bool:
+        """Tell whether no chunk of ``index`` is stored, so that it reads as one value."""
         return False
 
 
@@ -96,6 +98,8 @@ class Level:
 
 @dataclass(frozen=True)
 class Image:
+    """An array of any axes, at one or more resolutions."""
+
     levels: Sequence[Level]  #: the full resolution comes first
     axes: str  #: a letter each: z, y, x, c for channel, t for time, and anything else for unknown
     channels: Sequence[str] = ()
@@ -112,15 +116,17 @@ class Scene:
 
     @classmethod
     def of(cls, image: Image, name: str | None = None, well: str | None = None) -> Scene:
+        """Return a scene of an image that is open already."""
         return cls(lambda: image, name, well)
 
     @property
     def label(self) -> str:
-        """What selects it: a name, a well, or both as ``A1/0``."""
+        """The text that selects the scene: a name, a well, or both as ``A1/0``."""
         return "/".join(filter(None, (self.well, self.name)))
 
 
 def axis_letter(name: object) -> str:
+    """Return the letter t, c, z, y or x for an axis's name, or else a question mark."""
     return _AXIS_OF_NAME.get(str(name).lower(), "?")
 
 
@@ -140,6 +146,7 @@ def element_steps(attributes: Any) -> tuple[AxisSpacing, ...]:
 
 
 def to_micrometres(step: AxisSpacing) -> float | None:
+    """Return a voxel size in µm, or None if it is missing or has no known unit."""
     factor = step and _MICROMETRES_IN.get((step[1] or "").strip().lower())
     if not step or not factor or not math.isfinite(step[0]):
         return None
@@ -148,6 +155,7 @@ def to_micrometres(step: AxisSpacing) -> float | None:
 
 
 def to_ranges(index: Index) -> list[range]:
+    """Return the positions that an index takes on each axis."""
     return [range(part.start, part.stop) if isinstance(part, slice) else range(part, part + 1) for part in index]
 
 

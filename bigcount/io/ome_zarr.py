@@ -20,11 +20,9 @@ from bigcount.io.output import replacing
 _BLOSC: dict[str, Any] = {"cname": "zstd", "clevel": 1}
 _AXIS_TYPES = {"t": "time", "c": "channel"}
 _NO_CHUNK = 2**64 - 1
-
 CHUNK_SIDE = 64
 SHARD_SIDE = 256
 _PLANE_CHUNK_SIDE = 512
-
 _COLOURS = ("00FFFF", "FF00FF", "FFFF00", "00FF00", "FF0000", "0000FF")
 _SAMPLE_VOXELS = 2**16
 _PERCENTILES = (0.1, 99.9)
@@ -61,6 +59,7 @@ class Pyramid:
 
     @property
     def axes(self) -> list[str]:
+        """The letters of all axes, such as c, z, y, x."""
         return [*dict(self.leading), *"zyx"]
 
 
@@ -123,7 +122,7 @@ def _encode_shard(layout: Layout, voxels: NDArray[Any], dtype: np.dtype[Any]) ->
 
 
 def multiscales(pyramid: Pyramid, placement: Placement, name: str, method: str) -> dict[str, Any]:
-    """Describe levels whose every voxel lies at the centre of the full-resolution voxels that it covers."""
+    """Return the metadata of the levels. Each voxel lies at the centre of the full-resolution ones that it covers."""
     axes = [{"name": axis, "type": _AXIS_TYPES.get(axis, "space")} for axis in pyramid.axes]
     for axis, in_um in zip(axes[-3:], placement.in_um, strict=True):
         axis |= {"unit": "micrometer"} if in_um else {}
@@ -140,6 +139,7 @@ def multiscales(pyramid: Pyramid, placement: Placement, name: str, method: str) 
 
 
 def write_group(folder: Path, ome: dict[str, Any] | None) -> None:
+    """Make a folder a zarr group, with OME-Zarr 0.5 metadata if there is any."""
     zarr.open_group(folder, mode="a", zarr_format=3, attributes=ome and {"ome": {"version": "0.5", **ome}})
 
 
@@ -192,6 +192,7 @@ def _lay_out(shape: Shape, factors: Shape, finer: Layout | None) -> Layout:
 
 
 def step_between(finer: Layout, coarser: Layout) -> Shape:
+    """Return the factor, 1 or 2, by which each axis shrinks from one level to the next."""
     return as_shape(np.floor_divide(coarser.factors, finer.factors))
 
 
@@ -202,6 +203,7 @@ def follows(finer: Layout, coarser: Layout) -> bool:
 
 
 def shrink_box(box: Box, step: Shape) -> Box:
+    """Return the voxels of the next level that cover a box."""
     snapped = box.snap(step)
     return Box(as_shape(np.floor_divide(snapped.start, step)), as_shape(np.floor_divide(snapped.stop, step)))
 
@@ -238,6 +240,7 @@ class ContrastLimits:
 
     @classmethod
     def of(cls, voxels: NDArray[Any]) -> ContrastLimits:
+        """Measure the finite values of a (z, y, x) array."""
         # From every plane, since a thin stack may have one in focus. An odd stride follows no pattern of the sensor.
         stride = math.isqrt(voxels.size // _SAMPLE_VOXELS) | 1
         sample = voxels[:, ::stride, ::stride].astype(float)
@@ -256,18 +259,19 @@ class ContrastLimits:
         return ContrastLimits(least, start, max(self.end, other.end), max(self.most, other.most))
 
 
-def omero(names: Sequence[str | None], windows: Sequence[ContrastLimits], dtype: np.dtype[Any]) -> dict[str, Any]:
+def omero(names: Sequence[str | None], limits: Sequence[ContrastLimits], dtype: np.dtype[Any]) -> dict[str, Any]:
+    """Return the display metadata of channels: their names, colours and contrast limits."""
     channels = []
-    for index, (name, window) in enumerate(zip(names, windows, strict=True)):
+    for index, (name, own) in enumerate(zip(names, limits, strict=True)):
         colour = _COLOURS[index % len(_COLOURS)] if len(names) > 1 else "FFFFFF"
         label = {} if name is None else {"label": name}
-        channels.append({**label, "color": colour, "active": True, "window": _describe(window, dtype)})
+        channels.append({**label, "color": colour, "active": True, "window": _describe(own, dtype)})
     return {"omero": {"channels": channels, "rdefs": {"model": "color" if len(names) > 1 else "greyscale"}}}
 
 
-def _describe(window: ContrastLimits, dtype: np.dtype[Any]) -> dict[str, float]:
-    start, end = (window.start, window.end) if window.start < window.end else (window.least, window.most)
+def _describe(limits: ContrastLimits, dtype: np.dtype[Any]) -> dict[str, float]:
+    start, end = (limits.start, limits.end) if limits.start < limits.end else (limits.least, limits.most)
     if not start < end:
         start, end = sorted((0.0, start if start and math.isfinite(start) else 1.0))
-    least, most = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (window.least, window.most)
+    least, most = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (limits.least, limits.most)
     return {"min": min(least, start), "max": max(most, end), "start": start, "end": end}

@@ -43,7 +43,7 @@ class Contents:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """All of them, in the order in which they are removed."""
+        """The names of all its files, in the order in which they are removed."""
         return self.totals + self.details
 
 
@@ -249,11 +249,13 @@ def require_writable(path: Path) -> None:
 
 
 def require_outside(path: Path, source: Path | None) -> None:
+    """Refuse an output path that lies within the input."""
     if source and path.resolve().is_relative_to(source.resolve()):
         raise BigcountError(f"{path} lies inside the input, which is never written to; choose another place with -o.")
 
 
 def require_new(path: Path) -> None:
+    """Refuse a path that exists already, or cannot be made."""
     if path.exists() or path.is_symlink():
         raise BigcountError(f"{path} already exists; remove it or choose another name with -o.")
     require_writable(path)
@@ -272,7 +274,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[Path]:
-    """Do as ``replacing``, for a path that the user chose and whose folder may not exist yet."""
+    """Make the folder of a path that the user chose, and yield a hidden name as ``replacing`` does."""
     require_writable(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as partial:
@@ -287,10 +289,12 @@ def discard(folder: Path) -> None:
 
 
 def summary_text(summary: dict[str, Any]) -> str:
+    """Return a summary as the text of its JSON file."""
     return json.dumps(summary, indent=2) + "\n"
 
 
 def digest_of(path: Path) -> str:
+    """Return the SHA-256 of a file, or of a folder's files that are not hidden, with their names."""
     if not path.exists():
         return "a link to nothing"
     if path.is_dir():
@@ -311,7 +315,7 @@ class _Folder:
 
 @functools.lru_cache(maxsize=2)
 def _digest_folder(folder: _Folder) -> str:
-    """A run asks several times, and labels may be many gigabytes."""
+    """Digest a folder once for each state, since a run asks several times and labels may be many gigabytes."""
     return hashlib.sha256(repr([(name, digest_of(folder.path / name)) for name in folder.names]).encode()).hexdigest()
 
 
@@ -321,6 +325,6 @@ def _remove(*paths: Path) -> None:
 
 
 def _sync(path: Path) -> None:
-    """Without this, a host that crashes may keep a file's new name and lose its content."""
+    """Flush a file to disk. Otherwise a host that crashes may keep its new name and lose its content."""
     with path.open("r+b") as file:
         os.fsync(file.fileno())

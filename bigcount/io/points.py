@@ -35,11 +35,14 @@ logger = logging.getLogger("bigcount")
 
 @dataclass(frozen=True, eq=False)
 class Points:
+    """Coordinates from a file or a table, with a name for messages."""
+
     name: str
     zyx: NDArray[np.float64]  #: (n, 3), in the order of the rows: voxels from 0, unless ``in_um``
     in_um: bool = False
 
     def voxels(self, spacing_um: Lengths | None) -> NDArray[np.float64]:
+        """Return the (n, 3) coordinates in voxels, and refuse those in µm if the spacing is unknown."""
         if not self.in_um:
             return self.zyx
         if spacing_um is None:
@@ -77,7 +80,7 @@ def coordinate_columns(name: str, table: pd.DataFrame) -> tuple[list[int], bool]
 
 
 def as_points(name: str, table: Any) -> Points:
-    """Take a DataFrame with the columns that a file would have, or rows of z, y, x."""
+    """Return the points of a DataFrame with the columns that a file would have, or of rows of z, y, x."""
     in_um = False
     if isinstance(table, pd.DataFrame):
         places, in_um = coordinate_columns(name, table)

@@ -11,6 +11,7 @@ _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "http": 
 
 
 def is_url(source: object) -> bool:
+    """Tell whether a source is a URL rather than a path or an array."""
     return isinstance(source, str) and "://" in source
 
 
@@ -57,6 +58,7 @@ def as_os_errors() -> Iterator[None]:
 
 
 def refusal(url: str, error: OSError) -> BigcountError:
+    """Return the error for a URL that cannot be opened, with the remedy for its cause."""
     if isinstance(error, PermissionError):
         return BigcountError(
             f"Cannot open {url}, since {error}; set them as its storage expects, such as in AWS_ACCESS_KEY_ID and "

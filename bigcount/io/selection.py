@@ -59,11 +59,14 @@ class Selection:
 
 @dataclass(frozen=True)
 class Source:
+    """An opened file, folder, URL or array, with its scenes."""
+
     name: str  #: as the user gave it
     path: Path | None
     scenes: Sequence[Scene]
 
     def title(self, scene: Scene, timepoint: int | None = None) -> str:
+        """Name a scene for messages, such as ``plate.zarr (well A1, time point 3)``."""
         parts = {"well": scene.well, "scene": scene.name, "time point": timepoint}
         said = ", ".join(f"{kind} {value}" for kind, value in parts.items() if value is not None)
         return f"{self.name} ({said})" if said else self.name
@@ -87,6 +90,7 @@ def name_scenes(scenes: Sequence[Scene]) -> list[Scene]:
 
 
 def choose_scenes(source: Source, asked: Sequence[str | int] | None) -> list[Scene]:
+    """Return the scenes that are asked for by name, well or index, or all of them, in the source's order."""
     if asked is None:
         return list(source.scenes)
     chosen: set[int] = set()
@@ -143,15 +147,18 @@ def restate_axes(name: str, image: Image, stated: str | None) -> Image:
 
 
 def size_along(image: Image, axis: str, level: int = 0) -> int:
+    """Return an image's size along the axis of a letter, or 1 if it has none."""
     sizes = zip(image.axes, image.levels[level].array.shape, strict=True)
     return max((int(size) for other, size in sizes if other == axis), default=1)
 
 
 def spatial_shape(image: Image, level: int = 0) -> Shape:
+    """Return the (z, y, x) shape of one level of an image."""
     return as_shape(size_along(image, axis, level) for axis in "zyx")
 
 
 def channel_names(image: Image) -> list[str]:
+    """Return the name of each channel, or its index where it has none."""
     count = size_along(image, "c")
     names = image.channels if len(image.channels) == count else [""] * count
     return [name or str(index) for index, name in enumerate(names)]
@@ -288,10 +295,12 @@ def nuclear_channel(names: Sequence[str]) -> int | None:
 
 
 def list_channels(names: Sequence[str]) -> str:
+    """List channels for a message, such as ``0 (GFP), 1 (DAPI)``."""
     return ", ".join(name if name == str(index) else f"{index} ({name})" for index, name in enumerate(names))
 
 
 def choose_channel(image: str, names: Sequence[str], asked: str | int | None) -> int:
+    """Return the index of the channel that is asked for, or by default that of the nuclear stain."""
     if asked is None and (nuclear := nuclear_channel(names)) is not None:
         return nuclear
     found = [i for i, name in enumerate(names) if isinstance(asked, str) and name.casefold() == asked.casefold()]

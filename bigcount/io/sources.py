@@ -151,7 +151,7 @@ def try_volumes(source: Any, selection: Selection | None = None) -> list[Volume 
 
 
 def open_source(source: Any) -> Source:
-    """Find a source's scenes."""
+    """Open a path, a URL, an array or a ``Volume`` as far as needed to list its scenes."""
     path: Path | None = None
     if isinstance(source, Volume):
         steps = tuple((size, "um") if size else None for size in source.spacing_um or (None,) * 3)
@@ -180,6 +180,8 @@ def open_source(source: Any) -> Source:
 
 @dataclass(frozen=True)
 class Description:
+    """One image of a source, as ``describe`` finds it: its shape, voxel size, channels and time points."""
+
     name: str
     shape: Shape  #: z, y, x, in voxels
     dtype: str
@@ -194,6 +196,7 @@ class Description:
     problem: str | None  #: why it cannot be counted as it is
 
     def to_json(self) -> dict[str, Any]:
+        """Return the name, shape, dtype, spacing, channels and time points as plain values."""
         fields = {key: getattr(self, key) for key in ("name", "shape", "dtype", "spacing_um", "channels", "timepoints")}
         return {key: list(value) if isinstance(value, tuple) else value for key, value in fields.items()}
 

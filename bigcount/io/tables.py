@@ -18,19 +18,19 @@ from numpy.typing import NDArray
 from bigcount.errors import BigcountError
 
 Columns = dict[str, NDArray[Any]]
+Found = TypeVar("Found")
+
 _TYPES = {"id": "int64", "volume_voxels": "int64", "region": "uint64", "touches_face": "bool"}  # others are floats
 # Where the decimal mark is a comma, a spreadsheet starts a new cell at each semicolon.
 _FORMULA = re.compile(r"""(^|[;\t\r\n])([\s"]*[=+@-])""")
 _DEFUSED = re.compile(r"""(^|[;\t\r\n])'([\s"]*[=+@-])""")
-
-Found = TypeVar("Found")
-
 _DELIMITERS = ",;\t| "
 _HEADER_WITHIN = 100  # lines
 _STATISTICS = {"total", "totals", "sum", "mean", "average", "median", "sd", "min", "max"}
 
 
 def write_csv(path: Path, parts: Iterable[Columns]) -> None:
+    """Write the parts of a table, which all have the same columns of numbers, as CSV."""
     with path.open("wb") as file:
         for index, part in enumerate(parts):
             if not index:  # pyarrow would put the names in quotes
@@ -39,6 +39,7 @@ def write_csv(path: Path, parts: Iterable[Columns]) -> None:
 
 
 def write_parquet(path: Path, parts: Iterable[Columns]) -> None:
+    """Write the parts of a table, of which there must be at least one, as Parquet."""
     from pyarrow import parquet
 
     tables = map(_table, parts)
@@ -49,7 +50,7 @@ def write_parquet(path: Path, parts: Iterable[Columns]) -> None:
 
 
 def _table(part: Columns) -> pyarrow.Table:
-    """Given NumPy's arrays, pyarrow would import pandas, which takes longer than writing 200,000 rows."""
+    """Wrap columns for Arrow. Given them as they are, it would import pandas, which costs as much as 200,000 rows."""
 
     def column(values: NDArray[Any]) -> pyarrow.Array:
         if values.dtype.kind not in "biuf":
@@ -102,6 +103,8 @@ def read_written_sheet(path: Path) -> list[dict[str, str]]:
 
 @dataclass(frozen=True, eq=False)
 class Sheet(Generic[Found]):
+    """A table of text that ``read_sheet`` has opened at its header."""
+
     path: Path
     columns: Found  #: what was recognised in the header
     delimiter: str
@@ -120,6 +123,7 @@ class Sheet(Generic[Found]):
             raise _no_table(self.path, error) from error
 
     def require_cells(self, line: int, row: list[str], least: int) -> None:
+        """Refuse a row with fewer than ``least`` cells, or with text beyond the header's last column."""
         if len(row) < least or any(map(str.strip, row[len(self.header) :])):
             raise BigcountError(
                 f"Line {line} of {self.path} has {len(row)} cells and the header has {len(self.header)}; "

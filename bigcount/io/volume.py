@@ -154,6 +154,7 @@ class View:
     box: Box
 
     def index(self, part: tuple[slice, ...] = (slice(None),) * 3) -> Index:
+        """Return the array's index for z, y and x slices of the volume."""
         spans = {axis: range(*span)[cut] for axis, span, cut in zip("zyx", self.box.spans, part, strict=True)}
         if any(span.step != 1 for span in spans.values()):
             raise ValueError("A stored volume is read in boxes, without steps.")
@@ -161,6 +162,7 @@ class View:
         return tuple(slices.get(axis, at) for axis, at in zip(self.axes, self.fixed, strict=True))
 
     def read(self, array: Any, index: Index) -> Any:
+        """Read such an index of the array, and put its axes in the order z, y, x."""
         order = [axis for axis in self.axes if axis in "zyx"]
         return array[index].transpose([order.index(axis) for axis in "zyx"])
 
@@ -215,6 +217,7 @@ def _read_chunk(voxels: Any, block_info: Any) -> NDArray[Any]:
 
 
 def unreadable(name: str, cause: object) -> BigcountError:
+    """Return the error for a source that cannot be read, with its cause and the remedy."""
     reason = ": ".join([*reversed(getattr(cause, "__notes__", ())), _reason(cause)])
     if isinstance(cause, PermissionError):
         return BigcountError(f"Cannot read {name} ({reason}); get permission to read it.")
@@ -223,6 +226,7 @@ def unreadable(name: str, cause: object) -> BigcountError:
 
 @contextlib.contextmanager
 def read_errors(name: str) -> Iterator[None]:
+    """Turn any error from reading the source ``name`` into a ``BigcountError``."""
     try:
         yield
     except (MemoryError, BigcountError):

@@ -37,6 +37,7 @@ _SIGNATURES: dict[bytes, FileReader] = {
 
 
 def find_reader(path: Path) -> FileReader | None:
+    """Return the reader for a file's first bytes, or None if there is none."""
     if not path.is_file():
         return None
     with path.open("rb") as file:
@@ -47,14 +48,17 @@ def find_reader(path: Path) -> FileReader | None:
 
 
 def is_named_as_image(path: Path) -> bool:
+    """Tell whether a path has the suffix of a format that bigcount reads."""
     return path.name.lower().endswith(_ZARR_SUFFIXES if path.is_dir() else _SUFFIXES + _ZARR_SUFFIXES)
 
 
 def is_foreign(path: Path) -> bool:
+    """Tell whether a path has the suffix of a microscopy format that bigcount does not read."""
     return bool(_FOREIGN.fullmatch(path.name))
 
 
 def read_file(path: Path) -> list[Scene]:
+    """Return a file's scenes, or raise an error that says why it has none."""
     if reader := find_reader(path):
         return reader(path)
     if path.is_symlink() and not path.exists():

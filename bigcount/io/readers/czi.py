@@ -58,6 +58,7 @@ class CziArray(StoredArray):
 
 
 def read_czi(path: Path) -> list[Scene]:
+    """Return the scenes of a CZI file."""
     reader, scenes = kept_open(_open, path.resolve())
     root = ElementTree.fromstring(reader.raw_metadata)
     metres = [float(root.findtext(f"Metadata/Scaling/Items/Distance[@Id='{axis}']/Value") or 0) for axis in "ZYX"]

@@ -67,6 +67,7 @@ class Hdf5Array(StoredArray):
 
 
 def read_hdf5(path: Path) -> list[Scene]:
+    """Return an Imaris file's image, or a scene for each BigDataViewer setup or each dataset of numbers."""
     path = path.parent.resolve() / path.name  # the files that it links to lie beside it, even if it is a link itself
     with _open(path) as file:
         if "DataSet/ResolutionLevel 0" in file:

@@ -11,6 +11,7 @@ _DESCRIPTION = "Data/Image/ImageDescription"
 
 
 def read_lif(path: Path) -> list[Scene]:
+    """Return a scene for each image of a LIF file, or for each tile of a mosaic."""
     scenes = []
     with library(path, "liffile", "liffile").LifFile(path) as file:
         images = [image for image in file.images if not image.is_flim]  # lifetimes are stored photon by photon

@@ -37,6 +37,8 @@ class _OpenFile:
 
 @dataclass(frozen=True)
 class Nd2Array(StoredArray):
+    """The voxels of an ND2 file, read frame by frame."""
+
     path: Path
     loops: int  #: how many of the first axes number the frames
 
@@ -53,6 +55,7 @@ class Nd2Array(StoredArray):
 
 
 def read_nd2(path: Path) -> list[Scene]:
+    """Return a scene for each stage position of an ND2 file."""
     opened = kept_open(_OpenFile, path.resolve())
     with opened.lock:
         file = opened.file

@@ -69,6 +69,7 @@ class RawArray(StoredArray):
 
     @classmethod
     def of(cls, path: Path, offset: int, shape: Sequence[int], dtype: np.dtype[Any], plane: Sequence[int]) -> RawArray:
+        """Return the array at a byte ``offset`` of a file, and refuse a file that is too short for it."""
         array = cls(tuple(shape), dtype, (1,) * len(shape), path.resolve(), offset, tuple(plane))
         if offset + math.prod([*shape[: -len(plane)], *plane]) * dtype.itemsize > path.stat().st_size:
             raise EOFError("planes are missing")
@@ -98,6 +99,7 @@ class AxisSlice(StoredArray):
 
     @classmethod
     def of(cls, whole: StoredArray, axis: int, position: int) -> AxisSlice:
+        """Return ``whole`` without one axis, on which it is fixed at ``position``."""
         shape, chunks = (sizes[:axis] + sizes[axis + 1 :] for sizes in (whole.shape, whole.chunks))
         return cls(shape, whole.dtype, chunks, whole, axis, position)
 
@@ -128,6 +130,6 @@ def split_scenes(image: Image, name: str | None, labels: Sequence[str] = ()) -> 
 
 
 def to_axes(letters: Iterable[str], positions: str) -> str:
-    """Translate the upper-case letters of tifffile, nd2 and liffile, in which S is a colour's samples."""
+    """Translate the axis letters of tifffile, nd2 and liffile. S is a colour's samples; ``positions`` become m."""
     known = {**{letter: letter.lower() for letter in "TCZYX"}, "S": "c", **dict.fromkeys(positions, "m")}
     return "".join(known.get(letter, "?") for letter in letters)

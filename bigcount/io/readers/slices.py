@@ -56,7 +56,23 @@ _WELL = re.compile(r"(?<![a-z\d])([a-p])(?:\d\d?|##?)(?![\d#])", re.IGNORECASE)
 logger = logging.getLogger("bigcount")
 
 
+@dataclass(frozen=True)
+class Name:
+    """A file's name, split at its numbers."""
+
+    path: Path
+    texts: tuple[str, ...]  #: before, between and after the numbers
+    numbers: tuple[str, ...]
+    channel: str = ""  #: the word that names its channel, if a word does
+
+    def spell(self, numbers: Mapping[int, str], channel: str | None = None) -> str:
+        """Return the name with some of its numbers, or its channel, replaced."""
+        spelt = [numbers.get(column, number) for column, number in enumerate([*self.numbers, ""])]
+        return "".join(map(str.__add__, self.texts, spelt)).replace(_CHANNEL, channel or self.channel)
+
+
 def read_slices(folder: Path, slices: Slices) -> list[Scene]:
+    """Stack a folder's slices into a scene for each sequence of names, and for each position within it."""
     groups, plates, scenes, assumed = sequences(slices), plate_prefixes(slices), [], []
     for stray in sorted(slices.keys() - {name.path for group in groups for name in group}):
         logger.warning("Passed over: %s is not named like the slices beside it.", stray)
@@ -133,19 +149,6 @@ def _plane(found: Image | BigcountError) -> Image:
     if isinstance(found, BigcountError):
         raise found
     return found
-
-
-@dataclass(frozen=True)
-class Name:
-    path: Path
-    texts: tuple[str, ...]  #: before, between and after the numbers
-    numbers: tuple[str, ...]
-    channel: str = ""  #: the word that names its channel, if a word does
-
-    def spell(self, numbers: Mapping[int, str], channel: str | None = None) -> str:
-        """Return the name with some of its numbers, or its channel, replaced."""
-        spelt = [numbers.get(column, number) for column, number in enumerate([*self.numbers, ""])]
-        return "".join(map(str.__add__, self.texts, spelt)).replace(_CHANNEL, channel or self.channel)
 
 
 def sequences(paths: Iterable[Path]) -> list[list[Name]]:

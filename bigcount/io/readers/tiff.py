@@ -32,6 +32,7 @@ _errors: contextvars.ContextVar[list[str]] = contextvars.ContextVar("errors")
 
 
 def read_tiff(path: Path) -> list[Scene]:
+    """Return the scenes of a TIFF file, or of the OME-TIFF set to which it belongs."""
     if found := tiff_set(path):
         return _read_set(found)
     with raising_complaints(), tifffile.TiffFile(path) as tiff:
@@ -41,6 +42,7 @@ def read_tiff(path: Path) -> list[Scene]:
 
 
 def read_companion(path: Path) -> list[Scene]:
+    """Return the scenes of the OME-TIFF set that a companion file of OME-XML describes."""
     return _read_set(find_set(path))
 
 
@@ -62,6 +64,26 @@ def read_slice(path: Path) -> Image | None:
         described = _describe(tiff, [first])[0]
         array = PagedTiff.of([first], first.shape, None)
         return Image([Level(array, described.steps)], to_axes(first.axes, ""), _channels(first, described))
+
+
+@contextlib.contextmanager
+def raising_complaints() -> Iterator[None]:
+    """Turn tifffile's complaints into an error: left alone, it logs them and returns the planes that remain."""
+    tifffile.logger().addFilter(_collect)
+    token = _errors.set(errors := list[str]())
+    try:
+        yield
+    finally:
+        _errors.reset(token)
+        if errors:
+            raise tifffile.TiffFileError(errors[0])
+
+
+def _collect(record: logging.LogRecord) -> bool:
+    errors = _errors.get(None)
+    if errors is not None and record.levelno >= logging.ERROR:
+        errors.append(record.getMessage().rpartition("> ")[2])
+    return errors is None
 
 
 def _read_set(found: OmeSet) -> list[Scene]:
@@ -188,6 +210,8 @@ def _tagged_steps(tiff: tifffile.TiffFile, page: tifffile.TiffPage) -> tuple[Axi
 
 @dataclass(frozen=True)
 class OmeSet:
+    """The files of an OME-TIFF image, and the OME-XML that describes them."""
+
     header: Path  #: the master or companion file
     xml: str
     members: list[Path]  #: the other files that hold planes
@@ -219,6 +243,8 @@ def _read_xml(path: Path) -> str:
 
 @dataclass(frozen=True)
 class OmeImage:
+    """What a TIFF's metadata says of one image."""
+
     name: str | None
     well: str | None
     steps: tuple[AxisSpacing, ...]
@@ -250,29 +276,9 @@ def _row_letters(row: int) -> str:
     return (_row_letters(row // 26 - 1) if row >= 26 else "") + chr(ord("A") + row % 26)
 
 
-@contextlib.contextmanager
-def raising_complaints() -> Iterator[None]:
-    """Turn tifffile's complaints into an error: left alone, it logs them and returns the planes that remain."""
-    tifffile.logger().addFilter(_collect)
-    token = _errors.set(errors := list[str]())
-    try:
-        yield
-    finally:
-        _errors.reset(token)
-        if errors:
-            raise tifffile.TiffFileError(errors[0])
-
-
-def _collect(record: logging.LogRecord) -> bool:
-    errors = _errors.get(None)
-    if errors is not None and record.levelno >= logging.ERROR:
-        errors.append(record.getMessage().rpartition("> ")[2])
-    return errors is None
-
-
 @dataclass(frozen=True)
 class PagedTiff(StoredArray):
-    """Each read opens its own files and goes straight to its pages, so threads share nothing."""
+    """Voxels in TIFF pages. Each read opens its own files and goes straight to its pages, so threads share nothing."""
 
     paths: tuple[str, ...]
     pages: NDArray[np.int64]  #: (..., 2), along the leading axes: the index of a page's file, and its offset there
@@ -281,6 +287,7 @@ class PagedTiff(StoredArray):
 
     @classmethod
     def of(cls, stack: Sequence[tifffile.TiffPageSeries], shape: tuple[int, ...], header: Path | None) -> PagedTiff:
+        """Index the pages of some series, which together have ``shape``."""
         files: dict[str, int] = {}
         found = []
         for page in itertools.chain(*stack):

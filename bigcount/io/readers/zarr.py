@@ -38,10 +38,12 @@ _AXIS_OF_TYPE = {"channel": "c", "time": "t"}
 
 
 def is_zarr(path: Path) -> bool:
+    """Tell whether a folder is a zarr array or group."""
     return any((path / name).is_file() for name in METADATA_FILES)
 
 
 def read_zarr(path: Path) -> list[Scene]:
+    """Return the scenes of a zarr array or group in a folder."""
     # It may be one level of an OME-Zarr image, whose axes and spacing are in a group above.
     place = path.resolve()
     root = [place, *itertools.takewhile(is_zarr, place.parents)][-1]
@@ -59,12 +61,14 @@ def zipped_root(path: Path) -> str | None:
 
 
 def read_zipped(path: Path) -> list[Scene]:
+    """Return the scenes of the zarr store in a zip file."""
     if (root := zipped_root(path)) is None:
         raise BigcountError(f"{path} is a zip file that holds no zarr array or OME-Zarr image; unzip it.")
     return read_node(str(path), Zip(path.resolve()), root)
 
 
 def read_url(url: str) -> list[Scene]:
+    """Return the scenes of the zarr array or group at a URL."""
     file_system(url)  # refuses a URL with credentials before any message can quote it
     parent, _, last = url.rstrip("/").rpartition("/")
     try:
@@ -76,6 +80,7 @@ def read_url(url: str) -> list[Scene]:
 
 
 def read_node(name: str, place: StoreLocation, key: str) -> list[Scene]:
+    """Return the scenes of the array, image, well, plate or series at a store's ``key``. ``name`` is for messages."""
     node = _open_node(place, key)
     if isinstance(node, zarr.Array):
         return [Scene.of(_as_level(name, place, key) or _read_plain(place, node))]
@@ -181,6 +186,8 @@ def _read_ome(name: str, place: StoreLocation, group: zarr.Group, level: int = 0
 
 @dataclass(frozen=True)
 class ZarrArray(StoredArray):
+    """A zarr array that is opened for each read, and whose damaged chunks are refused by name."""
+
     place: StoreLocation
     key: str
     zarr_format: Literal[2, 3]
@@ -190,6 +197,7 @@ class ZarrArray(StoredArray):
 
     @classmethod
     def of(cls, place: StoreLocation, array: zarr.Array[Any]) -> ZarrArray:
+        """Describe an open array of the store at ``place``."""
         metadata, pieces = array.metadata, array.shards or array.chunks
         first_key = metadata.encode_chunk_key((0,) * array.ndim)
         stored = (place, array.path, metadata.zarr_format, pieces, first_key, _opening(array))
@@ -280,7 +288,7 @@ class ZarrArray(StoredArray):
 
 @functools.lru_cache(16)
 def _direct(array: ZarrArray, root: Path, metadata_stamp: object) -> DirectArray | None:
-    """Parsing the metadata would take longer than reading a small box, so it is done again only if they change."""
+    """Return the direct reader. It is kept until the metadata change, which take longer to parse than a box to read."""
     return DirectArray.of(root, array._open())
 
 

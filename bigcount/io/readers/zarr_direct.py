@@ -31,6 +31,8 @@ _ABSENT = 2**64 - 1
 
 @dataclass(frozen=True)
 class DirectArray:
+    """A zarr array whose chunks are read from their files and decoded without zarr."""
+
     folder: Path
     key: Callable[[tuple[int, ...]], str]  #: of the chunk or shard at a position
     chunks: tuple[int, ...]
@@ -41,7 +43,7 @@ class DirectArray:
 
     @classmethod
     def of(cls, root: Path, array: zarr.Array[Any]) -> DirectArray | None:
-        """Return None for filters, another order of axes, and other unusual codecs."""
+        """Describe an array under ``root``, or return None for filters, another order of axes or unusual codecs."""
         metadata: Any = array.metadata.to_dict()
         dtype, per_shard = array.dtype, None
         if array.metadata.zarr_format == 2:

@@ -34,6 +34,7 @@ class ChunkKeys:
     ranges: list[range]
 
     def key(self, position: Iterable[object]) -> str:
+        """Return the key of the chunk at a position of the grid."""
         return self.prefix + self.separator.join(map(str, position))
 
     def __contains__(self, key: str) -> bool:
@@ -50,6 +51,7 @@ class StoreLocation:
     """Where a store is. It is what travels to the workers."""
 
     def store(self) -> Store:
+        """Open the store for reading."""
         raise NotImplementedError
 
     def stat(self, key: str) -> Iterable[FileState] | None:
@@ -63,6 +65,8 @@ class StoreLocation:
 
 @dataclass(frozen=True)
 class Folder(StoreLocation):
+    """A store in a folder."""
+
     root: Path
 
     def store(self) -> Store:
@@ -95,6 +99,8 @@ class Folder(StoreLocation):
 
 @dataclass(frozen=True)
 class Zip(StoreLocation):
+    """A store in a zip file."""
+
     path: Path
 
     def store(self) -> ZipStore:
@@ -116,6 +122,8 @@ def _open_zip(path: Path) -> ZipStore:
 
 @dataclass(frozen=True)
 class Remote(StoreLocation):
+    """A store at a URL, which each process opens with its own credentials."""
+
     url: str
     options: tuple[tuple[str, Any], ...] = ()  #: for fsspec; never a secret
     private: str = ""  #: a key of ``_PRIVATE_STORES``
@@ -206,7 +214,7 @@ def location_of(store: Store) -> tuple[StoreLocation, str]:
 
 
 class CheckedStore(WrapperStore[Store]):
-    """Refuses what is cut short. Left alone, zarr takes an empty shard for an absent one."""
+    """A read-only store that refuses what is cut short. Left alone, zarr takes an empty shard for an absent one."""
 
     # In later versions of zarr, a wrapper would pass these ways of reading by its own ``get``.
     get_ranges = getattr(Store, "get_ranges", None)
