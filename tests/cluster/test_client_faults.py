@@ -84,7 +84,7 @@ def test_a_full_disk_while_blocks_are_saved_and_while_the_table_is_written(job):
 
 def test_a_passing_read_error_is_outlasted_and_a_longer_one_loses_no_saved_block(site, job):
     site.scheduler()
-    worker = site.worker(fails_reads=range(8, 1000), impatient=True)
+    worker = site.worker(fails_reads=range(12, 1000), impatient=True)  # calibration takes 8, and each block one
     job.is_refused(job.join(), "Cannot read .*Input/output error")
     site.wait_until_clean()
     worker.kill()

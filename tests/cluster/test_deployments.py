@@ -3,8 +3,10 @@
 import pickle
 import re
 import shutil
+from dataclasses import asdict
 
 import pytest
+import torch
 import zarr
 from distributed import SchedulerPlugin, Security
 from processes import PATIENCE, until
@@ -12,8 +14,7 @@ from s3 import s3, s3_endpoint  # noqa: F401
 
 import bigcount
 from bigcount.blockwise.cluster import local_client
-from bigcount.networks.counting_gan import save_model
-from bigcount.networks.model import SHIPPED, load_model
+from bigcount.networks.model import SHIPPED, load_model, write_tensors
 
 # ruff: noqa: F811
 
@@ -71,7 +72,8 @@ def test_workers_get_the_weights_once_and_need_neither_their_file_nor_the_output
 
     model, weights = load_model(), job.out / "own.safetensors"
     job.out.mkdir()
-    save_model(weights, model.generator, model.config, {"name": "own"}, model.integer)
+    tensors = {name: torch.tensor(array) for name, array in model.tensors.items()}
+    write_tensors(weights, "model", tensors, {"settings": asdict(model.config), "recipe": {"name": "own"}})
     site.scheduler()
     workers = {site.worker(hidden=job.out).pid for _ in range(2)}
     with site.client() as client:

@@ -85,10 +85,10 @@ def test_any_array_gives_numpys_table(count, expected, file, kind):
 
 @pytest.mark.parametrize("options", [OBJECTS, {"diameter": 10}], ids=["objects", "gan"])
 def test_an_array_is_never_read_whole(count, options):
-    array = Minimal(np.pad(IMAGE, [(0, 0), (0, 0), (0, 700)], constant_values=200))
+    array = Minimal(np.pad(IMAGE, [(0, 0), (0, 0), (0, 4032)], constant_values=200))  # longer than a sample
     volume = open_volume(array)
     assert array.reads == [1]
-    assert_found(count(volume, block=(16, 32, 64), **options), CENTRES)
+    assert_found(count(volume, block=(16, 32, 512), **options), CENTRES)
     assert max(array.reads) < np.prod(array.shape) / 2
 
 
