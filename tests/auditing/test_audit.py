@@ -106,7 +106,7 @@ def test_the_channel_time_and_box_of_a_real_count_are_reopened(tmp_path):
     tifffile.imwrite(path := tmp_path / "a.tif", image, imagej=True, metadata={"axes": "TZCYX"})
     choice = {"channel": 1, "timepoints": [1], "box": [(2, 11), (10, 40), (20, 45)]}
     bigcount.count(path, out=(out := tmp_path / "out"), method="objects", threshold=9, workers=1, **choice)
-    with pytest.raises(BigcountError, match="give one with --diameter"):
+    with pytest.raises(BigcountError, match="give one with diameter="):
         draw_audit(out)
     for source, diameter in (None, 3), (image[1, :, 1], None):
         draw_audit(out, source=source, diameter=diameter)
@@ -117,7 +117,7 @@ def test_the_channel_time_and_box_of_a_real_count_are_reopened(tmp_path):
 def test_an_image_that_moved_is_given_and_a_wrong_one_is_refused(drawn, run, tmp_path, caplog):
     page, image = (drawn / "audit.html").read_text("utf-8"), tifffile.imread(tmp_path / "image.tif")
     moved = (tmp_path / "image.tif").rename(tmp_path / "moved.tif")
-    with pytest.raises(BigcountError, match=r"no longer at .*--input"):
+    with pytest.raises(BigcountError, match=r"no longer at .*source="):
         draw_audit(drawn)
     run(drawn, "--input", moved)
     assert (drawn / "audit.html").read_text("utf-8") == page.replace("image.tif", "moved.tif")
@@ -150,10 +150,10 @@ def test_marks_of_another_count_or_sample_are_refused(drawn, counted):
     with pytest.raises(BigcountError, match="marks on another count"):
         score_audit(other, marks)
     draw_audit(drawn, seed=1, boxes=20)
-    with pytest.raises(BigcountError, match=r"another sample.*--seed 0"):
+    with pytest.raises(BigcountError, match=r"another sample.*seed=0"):
         score_audit(drawn, marks)
     draw_audit(drawn, seed=0, boxes=20)
-    with pytest.raises(BigcountError, match="extend it with --boxes 30"):
+    with pytest.raises(BigcountError, match="extend it with boxes=30"):
         score_audit(drawn, marks)
     draw_audit(drawn, boxes=30)
     assert score_audit(drawn, marks).total == 1500
@@ -211,5 +211,5 @@ def test_sizes_that_make_no_sense_are_refused(tmp_path, options, cause):
 
 
 def test_an_audit_does_not_load_torch():
-    code = "import sys, bigcount.auditing.pipeline; sys.exit('torch' in sys.modules)"
+    code = "import sys, bigcount.auditing.audit; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -10,8 +9,9 @@ import tifffile
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
-from bigcount import BigcountError, evaluate
+from bigcount import BigcountError, Result, evaluate
 from bigcount.evaluation.scores import Score
+from bigcount.results.table import Table, make_rows
 
 SHAPE = (20, 40, 60)
 CENTRES = np.array([[7.5, 7.5, x + 2.5] for x in (5, 20, 35, 50)])
@@ -27,8 +27,10 @@ def labels():
 
 
 def result(points, **summary):
-    summary = {"shape": SHAPE, "spacing_um": None, "diameter_voxels": [6, 6, 6]} | summary
-    return SimpleNamespace(nuclei=pd.DataFrame(points, columns=list("zyx")), summary=summary)
+    usual = {"format_version": 1, "table": "nuclei.csv", "count": len(points), "shape": SHAPE}
+    usual |= {"box": [[0, size] for size in SHAPE], "spacing_um": None, "diameter_voxels": [6, 6, 6]}
+    ones = np.ones(len(points), np.uint8)
+    return Result(usual | summary, None, Table([make_rows(points, ones, ones, None)], SHAPE, None, None))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -82,7 +84,7 @@ def test_where_the_diameter_comes_from(labels):
     assert evaluate(counted, labels).pairs[0].diameter_voxels == (3, 8, 8)
     assert evaluate(counted, labels, diameter=5).pairs[0].diameter_voxels == (2.5, 10, 10)
     assert evaluate(result(CENTRES, diameter_voxels=None), labels).pairs[0].diameter_voxels == (6, 6, 6)
-    with pytest.raises(BigcountError, match="--diameter in voxels"):
+    with pytest.raises(BigcountError, match="diameter= in voxels"):
         evaluate(result(CENTRES, diameter_voxels=None), CENTRES)
 
 
@@ -141,7 +143,7 @@ def test_a_mutual_match_shares_more_than_half_of_both_labels(found_stop, loose, 
     found, truth = np.zeros((2, 8, 8, 20), np.uint8)
     truth[2:6, 2:6, 2:10] = found[2:6, 2:6, 2:found_stop] = 1
     assert [evaluate(found, truth, rule=rule).overall.matched for rule in ("overlap", "mutual")] == [loose, mutual]
-    with pytest.raises(BigcountError, match="count with --labels"):
+    with pytest.raises(BigcountError, match="count with labels=True"):
         evaluate([[4, 4, 6]], truth, rule="mutual")
 
 

@@ -73,7 +73,7 @@ def test_the_page_shows_the_count_and_answers_its_controls(studied, show):
 
 
 def test_the_charts_hold_every_nucleus_and_the_true_brightness(studied):
-    _, pictures, _ = studied
+    _, _, pictures, _ = studied
     assert [np.sum(cells) for cells in pictures["projections"]] == [72, 72]
     assert [sum(histogram["counts"]) for histogram in pictures["histograms"].values()] == [72, 72]
     assert pictures["brightness"]["nucleus"] == pytest.approx([1200] * len(pictures["brightness"]["z"]), 0.1)
@@ -106,7 +106,7 @@ def test_crops_of_a_box_keep_the_file_s_positions(study, image, show, monkeypatc
     assert_rings_are_on_nuclei(page)
 
 
-def test_a_terabyte_with_a_million_rows_reads_little_and_gives_a_small_page(force, studied, show):
+def test_a_terabyte_with_a_million_rows_reads_little_and_gives_a_small_page(runner, studied, show):
     shape, rows, read = (8192, 8192, 8192), 10**6, []
 
     class Noise:
@@ -123,26 +123,26 @@ def test_a_terabyte_with_a_million_rows_reads_little_and_gives_a_small_page(forc
 
     volume = replace(open_volume(np.zeros((8, 8, 8), np.uint8)), voxels=Noise(), shape=shape, chunks=(64, 64, 64))
     summary = studied[0] | {"count": rows, "shape": list(shape), "box": [[0, side] for side in shape]}
-    pictures = gather_pictures(force.runner, volume, parts, summary)
+    pictures = gather_pictures(runner, volume, parts, summary, studied[1])
     assert sum(read) < 2**25
     assert np.sum(pictures["projections"][0]) == sum(pictures["histograms"]["score"]["counts"]) == rows
     assert max(found["score"] for found in pictures["gallery"]) < 1e-3
-    html = render_report(summary, pictures, None)
+    html = render_report(summary, studied[1], pictures, None)
     assert len(html.encode()) < 10**7
     assert "too many detections" in show(html).inner_text("#where")
 
 
-def test_the_largest_slices_of_noise_fit(force, studied):
+def test_the_largest_slices_of_noise_fit(runner, studied):
     volume = open_volume(np.random.default_rng(0).integers(0, 2, (16, 1024, 1024), np.uint8))
     empty = dict.fromkeys(("id", "z", "y", "x", "score", "core_voxels", "touches_face"), np.empty(0))
-    pictures = gather_pictures(force.runner, volume, lambda: [empty], studied[0] | {"count": 0})
+    pictures = gather_pictures(runner, volume, lambda: [empty], studied[0] | {"count": 0}, studied[1])
     assert len(json.dumps(pictures)) < 5 * 10**6
 
 
 @pytest.mark.parametrize("method", ["gan", "watershed", "objects"])
 def test_nothing_found(study, show, method):
     studied = study(np.full((8, 32, 32), np.nan, np.float32), method=method, diameter=8)
-    assert studied[2] is None
+    assert studied[3] is None
     page = show(render_report(*studied))
     assert page.inner_text("#count") == "0"
     assert "No nucleus of this size" in page.inner_text("#cautions")

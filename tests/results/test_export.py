@@ -67,7 +67,7 @@ def test_markers_lie_on_the_counted_images_of_a_hyperstack(tmp_path):
     assert tifffile.imread(image, key=number - 1)[10, 15] == 200
     assert read_points(path).zyx.tolist() == [[4, 10, 15]]
     image.unlink()
-    with pytest.raises(BigcountError, match="--single-stack"):
+    with pytest.raises(BigcountError, match="single_stack=True"):
         export(out, "fiji")
     assert slices(export(out, "fiji", single_stack=True)) == [5]
 
@@ -76,7 +76,7 @@ def test_only_an_unchanged_export_is_replaced(tmp_path):
     path = export(results(tmp_path), "napari")
     path.write_text(edited := path.read_text() + "3,1,1,1,4,2,2,2,1,0,0\n")
     for taken in (path, tmp_path / "nuclei.csv"):
-        with pytest.raises(BigcountError, match=r"edited or is no export|own results"):
+        with pytest.raises(BigcountError, match=r"edited or was not written by bigcount|own results"):
             export(tmp_path, "napari", taken)
     assert path.read_text() == edited
 
@@ -95,7 +95,7 @@ def test_mistakes(tmp_path):
     results(tmp_path, input_path=str(tmp_path / "in.zarr"))
     for options, message in [
         ({"to": "imaris"}, "choose from napari"),
-        ({"to": "napari", "title": "a"}, "--to fiji"),
+        ({"to": "napari", "title": "a"}, 'to="fiji"'),
         ({"to": "fiji", "out": tmp_path / "a.csv"}, "end in .xml"),
         ({"to": "fiji", "out": tmp_path / "in.zarr/a.xml"}, "inside the input"),
     ]:

@@ -16,7 +16,7 @@ from bigcount.blockwise.cluster import Cluster
 from bigcount.io.selection import Selection
 from bigcount.io.sources import open_volumes
 from bigcount.io.volume import StoredVoxels
-from bigcount.measuring import regions as lookup
+from bigcount.measuring import regions as regions_module
 from bigcount.measuring.regions import open_regions
 
 
@@ -26,8 +26,8 @@ def runner():
         yield runner
 
 
-def image(shape, box=None):
-    return open_volumes(np.broadcast_to(np.uint8(0), shape), Selection(box=box))[0]
+def image(shape, box=None, spacing=None):
+    return open_volumes(np.broadcast_to(np.uint8(0), shape), Selection(box=box))[0].with_spacing(spacing)
 
 
 def parts(points, count=1):
@@ -36,8 +36,8 @@ def parts(points, count=1):
 
 def place(runner, labels, points, shape=(8, 16, 16), names=None, spacing=None):
     regions = open_regions(labels, names)
-    regions.check(image(shape), spacing)
-    return regions.place(runner, image(shape), spacing, parts(points))
+    regions.check(volume := image(shape, spacing=spacing))
+    return regions.place(runner, volume, parts(points))
 
 
 def halves(left, right, dtype):
@@ -45,7 +45,7 @@ def halves(left, right, dtype):
 
 
 def test_regions_and_unassigned_equal_the_total(runner, caplog):
-    caplog.set_level("WARNING")  # which the cluster has raised
+    caplog.set_level("WARNING")
     labels = np.zeros((2, 4, 4), np.uint16)
     labels[0, :2], labels[1, 3, 3] = 300, 7
     points = [[0, 0, 0], [3.49, 7.49, 15], [3.5, 0, 0]]
@@ -80,10 +80,10 @@ def test_any_resolution_box_and_cut_agree_with_brute_force(runner, shape, own, c
     volume = image(shape, list(zip(start.tolist(), stop.tolist(), strict=True)))
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         for name in ("_PIECE_VOXELS", "_COARSE_PIECE_VOXELS"):
-            patch.setattr(lookup, name, 60)
-        patch.setattr(lookup, "_READ_WHOLE", 1000 * (seed % 2))
+            patch.setattr(regions_module, name, 60)
+        patch.setattr(regions_module, "_READ_WHOLE", 1000 * (seed % 2))
         stored = zarr.create_array(folder, data=labels, chunks=chunks) if seed % 3 == 0 else labels
-        placed = open_regions(stored).place(runner, volume, None, parts(points, cuts))
+        placed = open_regions(stored).place(runner, volume, parts(points, cuts))
     assert placed.column.tolist() == expected
     assert +Counter({row["id"]: row["count"] for row in placed.rows}) == Counter(expected)
     inside = stretched[tuple(map(slice, start, stop))]
@@ -107,8 +107,8 @@ def test_each_chunk_is_read_once_and_the_table_only_as_far_as_needed(runner, tmp
             yield part
 
     monkeypatch.setattr(StoredVoxels, "__getitem__", noting)
-    monkeypatch.setattr(lookup, "_PIECE_VOXELS", 50)
-    assert regions.place(runner, image((24, 6, 6)), None, table()).rows[0]["count"] == 24
+    monkeypatch.setattr(regions_module, "_PIECE_VOXELS", 50)
+    assert regions.place(runner, image((24, 6, 6)), table()).rows[0]["count"] == 24
     assert (reads == 1).all()
     assert max(ahead) <= 12
 
@@ -117,7 +117,7 @@ def test_a_box_in_a_terabyte_mask_reads_only_its_part(runner, tmp_path):
     mask = zarr.create_array(tmp_path, shape=(10_000,) * 3, chunks=(64,) * 3, dtype="uint8")
     mask[9000:9010, 9000:9010, 9000:9010] = 255
     volume = image(mask.shape, [(8990, 9020)] * 3)
-    placed = open_regions(mask).place(runner, volume, None, parts([[8999, 9005, 9005], [9000, 9005, 9005]]))
+    placed = open_regions(mask).place(runner, volume, parts([[8999, 9005, 9005], [9000, 9005, 9005]]))
     assert [(row["id"], row["count"], row["voxels"]) for row in placed.rows] == [(255, 1, 1000), (0, 1, 26_000)]
 
 
@@ -161,18 +161,18 @@ def test_a_flat_mask_from_fiji_and_no_nuclei(runner, tmp_path):
     ],
 )
 def test_proportions_decide_where_the_labels_have_no_voxel_size(shape, cause):
-    regions, volume = open_regions(np.ones(shape, np.uint8)), image((40, 120, 200), [(0, 9)] * 3)
+    regions, volume = open_regions(np.ones(shape, np.uint8)), image((40, 120, 200), [(0, 9)] * 3, (3.5, 1, 1))
     if cause:
         with pytest.raises(BigcountError, match=f"{shape[-1]} voxels.* {cause} .*120 × 200 voxels"):
-            regions.check(volume, (3.5, 1, 1))
+            regions.check(volume)
     else:
-        regions.check(volume, (3.5, 1, 1))
+        regions.check(volume)
 
 
 def test_extents_decide_where_both_voxel_sizes_are_known(tmp_path):
     def check(shape, spacing):
         labels = write_imagej(tmp_path, np.ones(shape, np.uint8), spacing)
-        open_regions(labels).check(image((40, 120, 200)), (4, 2, 2))
+        open_regions(labels).check(image((40, 120, 200), spacing=(4, 2, 2)))
 
     check((7, 10, 16), (25, 25, 25))
     check((16, 34, 100), (10, 7, 4))
@@ -196,7 +196,7 @@ def test_extents_decide_where_both_voxel_sizes_are_known(tmp_path):
         (np.ones((2, 2, 2, 2)), "2 volumes"),
         (np.ones(5), "not a 3D volume"),
         ([1], "is a list"),
-        (None, "pass --regions"),
+        (None, "pass regions="),
     ],
 )
 def test_what_is_no_label_volume_is_refused_at_once(labels, message):
@@ -210,7 +210,7 @@ def test_wrong_files_are_refused(runner, tmp_path):
         open_regions(write_ome_zarr(tmp_path / "a.zarr", voxels, "czyx", (1,) * 4, channels=("DAPI", "GFP")))
     tifffile.imwrite(path := tmp_path / "b.tif", voxels[0], photometric="minisblack")
     with pytest.raises(BigcountError, match="the image itself"):
-        open_regions(path).check(open_volumes(path)[0], None)
+        open_regions(path).check(open_volumes(path)[0])
     noisy_top = np.zeros((40, 32, 32), np.uint8)
     noisy_top[:2] = np.random.default_rng(0).poisson(20, (2, 32, 32))
     with pytest.raises(BigcountError, match="limit of 50%"):

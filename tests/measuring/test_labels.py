@@ -15,11 +15,10 @@ from skimage.measure import regionprops
 import bigcount
 from bigcount.blockwise.tiling import Tiling
 from bigcount.geometry import Box
-from bigcount.io import ome_zarr as pyramid
+from bigcount.io import ome_zarr
 from bigcount.io.volume import StoredVoxels
-from bigcount.measuring import labels as pipeline
-from bigcount.measuring.growth import pack_votes, unpack_votes
-from bigcount.networks.counting_gan import Maps
+from bigcount.measuring import labels as labelling
+from bigcount.measuring.growth import BlockMaps, pack_votes, unpack_votes
 from bigcount.synthetic.scene import simulate
 
 SHAPE = (40, 100, 150)
@@ -29,8 +28,8 @@ IMAGE = balls(SHAPE, CENTRES)
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr(pyramid, "CHUNK_SIDE", 16)
-    monkeypatch.setattr(pyramid, "SHARD_SIDE", 64)
+    monkeypatch.setattr(ome_zarr, "CHUNK_SIDE", 16)
+    monkeypatch.setattr(ome_zarr, "SHARD_SIDE", 64)
 
 
 @pytest.fixture(scope="module")
@@ -140,12 +139,12 @@ def test_labels_resume_and_follow_their_input(count, tmp_path, small_shards, mon
     expected = count(IMAGE, diameter=10, labels=True)
     expected = expected.nuclei.to_csv(), expected.labels.compute().tobytes()
     with monkeypatch.context() as patch:
-        patch.setattr(pipeline, "write_coarser_levels", lambda *_: 1 / 0)
+        patch.setattr(labelling, "write_coarser_levels", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             run()
     assert [path.name for path in out.iterdir()] == [".bigcount"]
     with monkeypatch.context() as patch:
-        patch.setattr(pipeline, "write_onward", None)  # no shard is made again
+        patch.setattr(labelling, "write_onward", None)  # no shard is made again
         assert run() == (*expected, 6)
         patch.delattr(StoredVoxels, "__getitem__")
         assert run() == (*expected, 6)
@@ -219,7 +218,7 @@ def test_another_runs_labels_are_not_taken_for_this_ones(count, tmp_path):
 
 def test_a_map_keeps_votes_of_any_size(tmp_path):
     block = Box.of((4, 4, 4))
-    maps = Maps(tmp_path, Tiling(block.shape, block.shape, block.shape))
+    maps = BlockMaps(tmp_path, Tiling(block.shape, block.shape, block.shape))
     maps.number(np.empty(0, np.uint32), np.zeros((1, 1, 1), np.int64))
     for ways in ([0, 0, 0], [3, 2, 0], [-15, 15, -1]):  # which take one, two and four bytes
         maps.save(block, np.full(block.shape, pack_votes(np.array(ways)) | 200, np.uint32))

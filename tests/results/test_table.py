@@ -6,9 +6,7 @@ from hypothesis import strategies as st
 from phantoms import balls, scattered
 
 import bigcount
-from bigcount.counting.components import Cores
-from bigcount.resample import Resampling
-from bigcount.results.table import Table, to_rows
+from bigcount.results.table import Table, make_rows
 
 
 @given(
@@ -20,10 +18,10 @@ from bigcount.results.table import Table, to_rows
 def test_parts_of_any_size_make_one_table_in_order_of_position(sizes, shape, rows, seed):
     rng = np.random.default_rng(seed)
     places = [rng.integers(0, np.multiply(shape, 2) - 1, (size, 3)) for size in sizes]  # halves of voxels, with ties
-    batches = [Cores(np.c_[np.full((len(p), 2), 2), p], rng.integers(0, 256, len(p), np.uint8)) for p in places]
-    table = Table(to_rows(batches, Resampling(shape, shape)), shape, None, None)
+    batches = [(halves / 2, rng.integers(0, 256, len(halves), np.uint8)) for halves in places]
+    table = Table([make_rows(*batch, np.full(len(batch[0]), 2), None) for batch in batches], shape, None, None)
     found = pd.concat(map(pd.DataFrame, table.parts(rows)))
-    expected = sorted([*c, round(p / 255, 3)] for b in batches for c, p in zip(b.centres, b.peaks, strict=True))
+    expected = sorted([*c, round(p / 255, 3)] for batch in batches for c, p in zip(*batch, strict=True))
     assert found[["z", "y", "x", "score"]].to_numpy().tolist() == expected
     assert found.id.tolist() == list(range(1, len(table) + 1))
 
