@@ -39,9 +39,7 @@ from bigcount.results.result import Result, load_stored
 from bigcount.text import show, title
 
 _MARGINS = (0.2, 0.1, 0.05, 0.03, 0.02, 0.01)
-
 _SAMPLE, _WRITTEN = "audit-sample", "audited"
-
 logger = logging.getLogger("bigcount")
 
 
@@ -55,10 +53,20 @@ def draw_audit(
     diameter: PerAxis | None = None,
     progress: Progress = False,
 ) -> AuditPage:
-    """Draw a random sample of boxes from the count in ``out``, and write the page for marking them there.
+    """Draw a random sample of boxes from a count, and write the page for marking them into its folder.
 
-    ``source`` is the counted image, if it has moved or was an array. ``boxes`` is the sample's size, and ``more``
-    adds to it. A sample never shrinks, and keeps its boxes as it grows, so marks stay valid.
+    Parameters
+    ----------
+    out
+        The folder of a count, or a ``Result`` that has one.
+    source
+        The counted image, if it has moved or was an array.
+    boxes, more
+        The sample's size, or how many boxes to add. A sample never shrinks and keeps its boxes, so marks stay valid.
+    seed
+        Another seed starts a new sample. By default it is that of the earlier one, or 0.
+    diameter, progress
+        As for ``count``. The diameter sizes the boxes, and is by default the count's.
     """
     if boxes is not None and more is not None:
         raise BigcountError("--boxes and --more both set the size of the sample; give only one of them.")
@@ -76,7 +84,7 @@ def draw_audit(
                 f"{volume.name} has been changed or touched since it was counted; run the same count again, "
                 "or name it with --input if its voxels are the same."
             )
-        run, earlier = fingerprint(result, positions), recall_sample(output)
+        run, earlier = fingerprint(result, positions), _load_sample(output)
         earlier = earlier if earlier and earlier.run == run else None
         seed = int(seed) if seed is not None else earlier.seed if earlier else 0
         voxels = earlier.diameter if earlier and diameter is None else _diameter(result, diameter)
@@ -87,13 +95,11 @@ def draw_audit(
         size = _size(design, len(kept), boxes, more)
         logger.info("Boxes     %s of about %s voxels", f"{len(grid):,}", show(grid.boxes(np.zeros(1, int))[0].shape))
 
-        def light(far: Keys) -> list[float]:
-            return [
-                brightness(volume, box, voxels)
-                for box in tracked(grid.boxes(far), progress, "Searching empty space", len(far), " boxes")
-            ]
+        def brightness_of(far: Keys) -> list[float]:
+            searched = tracked(grid.boxes(far), progress, "Searching empty space", len(far), " boxes")
+            return [brightness(volume, box, voxels) for box in searched]
 
-        drawn = grid.boxes(draw(grid, find_layers(grid, positions), design, size, seed, light))
+        drawn = grid.boxes(draw(grid, find_layers(grid, positions), design, size, seed, brightness_of))
         if drawn[: len(kept)] != kept:
             raise BigcountError(
                 f"{volume.name} is not the image that the sample in {out} was drawn from; "
@@ -107,24 +113,27 @@ def draw_audit(
             "name": title(volume.source, volume.well, volume.scene, volume.timepoint),
             "count": count,
             "spacing_um": result.summary["spacing_um"],
-            "command": scoring_command(out),
+            "command": _scoring_command(out),
         }
-        _write_text(
-            output,
-            AUDIT_PAGE,
-            make_page(volume, sample, tracked(views, progress, "Reading", size, " boxes"), found[size:], about),
-        )
-        note_sample(output, sample)
+        page = make_page(volume, sample, tracked(views, progress, "Reading", size, " boxes"), found[size:], about)
+        _write_text(output, AUDIT_PAGE, page)
+        output.cache.set(_SAMPLE, {"format_version": FORMAT_VERSION, **asdict(sample)})
     return AuditPage(out / AUDIT_PAGE, size, sum(map(len, ids)), size == len(grid), seed)
 
 
 def score_audit(out: Result | str | os.PathLike[str], marks: str | os.PathLike[str]) -> Audit:
-    """Correct the count in ``out`` by the marks that its audit page saved, and write ``audit.json`` there."""
+    """Correct a count by the marks that its audit page saved, and write ``audit.json`` into its folder.
+
+    Parameters
+    ----------
+    out, marks
+        What ``draw_audit`` was given, and the file from the page's "Save marks".
+    """
     result = load_stored(out)
     out = result.folder.path
     with result.folder.locked() as output:
-        if not (sample := recall_sample(output)):
-            raise BigcountError(f"No sample has been drawn in {out}; first run `{command(out, '').strip()}`.")
+        if not (sample := _load_sample(output)):
+            raise BigcountError(f"No sample has been drawn in {out}; first run `{_command(out, '').strip()}`.")
         if sample.run != fingerprint(result, read_positions(result)):
             raise BigcountError(
                 f"The count in {out} has changed since its sample was drawn; "
@@ -133,6 +142,16 @@ def score_audit(out: Result | str | os.PathLike[str], marks: str | os.PathLike[s
         audit = Audit.of(sample, read_marks(Path(marks), sample), out)
         _write_text(output, AUDIT_RESULT, summary_text(audit.summary))
     return audit
+
+
+def _load_sample(output: OutputFolder) -> Sample | None:
+    saved = output.cache.get(_SAMPLE)
+    return Sample.from_dict(saved) if saved and saved["format_version"] == FORMAT_VERSION else None
+
+
+def _write_text(output: OutputFolder, name: str, text: str) -> None:
+    with output.deriving(output.path / name, _WRITTEN) as draft:
+        draft.write_bytes(text.encode())
 
 
 def _diameter(result: Result, given: PerAxis | None) -> Lengths:
@@ -152,18 +171,20 @@ def _size(design: Design, kept: int, boxes: int | None, more: int | None) -> int
     return max(size, kept)
 
 
-def command(out: Path, options: str) -> str:
+def _command(out: Path, options: str) -> str:
     folder = subprocess.list2cmdline([out]) if os.name == "nt" else shlex.quote(str(out))
     return f"bigcount audit {folder} {options}"
 
 
-def scoring_command(out: Path) -> str:
-    return command(out, "--marks audit-marks.json")
+def _scoring_command(out: Path) -> str:
+    return _command(out, "--marks audit-marks.json")
 
 
 @dataclass(frozen=True)
 class AuditPage:
-    path: Path
+    """What ``draw_audit`` returns. It prints as the next steps to take."""
+
+    path: Path  #: of the page
     boxes: int
     detections: int  #: in those boxes
     census: bool  #: the boxes fill the volume
@@ -171,6 +192,7 @@ class AuditPage:
 
     @property
     def summary(self) -> dict[str, Any]:
+        """The fields by name, as ``--json`` prints them."""
         return {"format_version": FORMAT_VERSION, **vars(self), "path": str(self.path)}
 
     def __str__(self) -> str:
@@ -179,12 +201,14 @@ class AuditPage:
             f"{', which is the whole volume' if self.census else f', drawn with seed {self.seed}'}.\n"
             f"1. Open {self.path} in a browser, and check the boxes.\n"
             '2. Press "Save marks" there.\n'
-            f"3. Give the saved file to: {scoring_command(self.path.parent)}"
+            f"3. Give the saved file to: {_scoring_command(self.path.parent)}"
         )
 
 
 @dataclass(frozen=True)
 class Audit:
+    """What ``score_audit`` returns: the corrected count with its interval. It prints as a table."""
+
     total: int  #: the corrected count
     interval: tuple[int, int]  #: of 95%
     precision: float | None
@@ -194,6 +218,7 @@ class Audit:
 
     @classmethod
     def of(cls, sample: Sample, tally: Tally, out: Path) -> Audit:
+        """Estimate the total from what was marked in a sample of the count in ``out``."""
         design, result, done = sample.design, tally.estimate(), len(tally.found)
         strata = design.order(done)
         seen = {"boxes_done": np.ones(done, int), "found": tally.found, "false": tally.false, "missed": tally.missed}
@@ -226,18 +251,14 @@ class Audit:
         summary = self.summary
         margin = f" (±{summary['margin']:.1%})" if summary["margin"] else ""
         interval = f"{self.interval[0]:,} to {self.interval[1]:,}{margin}"
+        checked = "{boxes_done:,} of {0}: {found:,} detections, {false:,} false, {missed:,} missed"
         rows = [
             ("Counted", f"{summary['count']:,}"),
             ("Corrected", f"{self.total:,}"),
             ("95% interval", "none needed: the whole volume was checked" if summary["census"] else interval),
             ("Precision", "-" if self.precision is None else f"{self.precision:.3f}"),
             ("Recall", "-" if self.recall is None else f"{self.recall:.3f}"),
-            (
-                "Checked",
-                "{boxes_done:,} of {0}: {found:,} detections, {false:,} false, {missed:,} missed".format(
-                    _boxes(summary["boxes_drawn"]), **summary
-                ),
-            ),
+            ("Checked", checked.format(_boxes(summary["boxes_drawn"]), **summary)),
             *([] if summary["census"] else [("Method", ESTIMATOR)]),
             *((f"For ±{each['margin']:.0%}", self._way_to(each["more_boxes"])) for each in summary["tighter"]),
             *self._caveat(),
@@ -248,7 +269,7 @@ class Audit:
         if more is None:
             return f"more than the {MOST_BOXES:,} boxes that a page holds"
         boxes = self.summary["boxes_done"] + more
-        way = "the page has them" if boxes <= self.summary["boxes_drawn"] else command(self._out, f"--boxes {boxes}")
+        way = "the page has them" if boxes <= self.summary["boxes_drawn"] else _command(self._out, f"--boxes {boxes}")
         return f"about {more:,} more {'box' if more == 1 else 'boxes'}: {way}"
 
     def _caveat(self) -> list[tuple[str, str]]:
@@ -265,17 +286,3 @@ class Audit:
 
 def _boxes(many: int) -> str:
     return f"{many:,} {'box' if many == 1 else 'boxes'}"
-
-
-def recall_sample(output: OutputFolder) -> Sample | None:
-    saved = output.cache.get(_SAMPLE)
-    return Sample.from_dict(saved) if saved and saved["format_version"] == FORMAT_VERSION else None
-
-
-def note_sample(output: OutputFolder, sample: Sample) -> None:
-    output.cache.set(_SAMPLE, {"format_version": FORMAT_VERSION, **asdict(sample)})
-
-
-def _write_text(output: OutputFolder, name: str, text: str) -> None:
-    with output.deriving(output.path / name, _WRITTEN) as draft:
-        draft.write_bytes(text.encode())

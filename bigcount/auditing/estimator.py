@@ -19,16 +19,16 @@ from bigcount.auditing.sampling import BESIDE, OCCUPIED, STRATA, Design
 
 ESTIMATOR = "stratified difference estimator, with gamma limits joined by MOVER"
 FEWEST_BOXES = 20
-
 _TAIL = 0.025
 # A sample may pass by a clump of errors. So each outer limit allows for this much of one more box that is all wrong.
 _UNSEEN_BOXES = 0.6
-
 Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """The corrected count, with the limits of its 95% interval."""
+
     total: float
     low: int
     high: int
@@ -51,7 +51,7 @@ class Tally:
     missed: NDArray[np.int64]
 
     def estimate(self, boxes: int | None = None) -> Estimate:
-        """With ``boxes``, forecast the result of so many, if their errors are like those seen so far."""
+        """Estimate the total. With ``boxes``, forecast the result of so many, if their errors are like those so far."""
         design, strata = self.design, self.design.order(len(self.found))
         seen = np.maximum(np.bincount(strata, minlength=len(STRATA)), 1)
         drawn = np.bincount(design.order(boxes), minlength=len(STRATA)) if boxes else seen

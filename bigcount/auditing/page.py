@@ -1,4 +1,4 @@
-"""Make the page in which boxes are marked."""
+"""Read the sampled boxes, and make the page in which they are marked."""
 
 from __future__ import annotations
 
@@ -22,10 +22,9 @@ _RESOLUTIONS = np.geomspace([6, 20, 20], [2, 5, 5], 8)
 _PICTURE_PIXELS = 500_000
 _LOSSLESS_PIXELS = 40_000  # JPEG would blur the tiniest nuclei, whose pictures are small anyway
 _MOST_GAIN = 3  # of a dim box over a typical one. More would make noise look like nuclei.
-
-Picture = NDArray[np.float32]
 _PIECE_VOXELS = 2**24
 
+Picture = NDArray[np.float32]
 logger = logging.getLogger("bigcount")
 
 
@@ -40,7 +39,7 @@ def with_context(boxes: list[Box], diameter: Lengths, whole: Box) -> list[Box]:
 def make_page(
     volume: Volume, sample: Sample, views: Iterable[Box], shown: Sequence[list[Detection]], about: dict[str, Any]
 ) -> str:
-    """``views`` are the boxes with their context, and ``shown`` the detections in them."""
+    """Return the audit's HTML. ``views`` are the boxes with their context, and ``shown`` the detections in them."""
     steps = _choose_steps(sample.boxes[0], sample.diameter)
     boxes, contrasts = [], []
     for view, box, detections, ids in zip(views, sample.boxes, shown, sample.ids, strict=True):
@@ -118,5 +117,5 @@ def read_picture(volume: Volume, box: Box, steps: Shape) -> Picture:
 
 
 def brightness(volume: Volume, box: Box, diameter: Lengths) -> float:
-    """The brightest spot of half a nucleus's width. It only ranks boxes, so a poor guess cannot bias the total."""
+    """Return a box's brightest spot of half a nucleus's width. It only ranks boxes, so it cannot bias the total."""
     return float(read_picture(volume, box, as_shape(max(across / 2, 1) for across in diameter)).max())

@@ -21,21 +21,20 @@ from bigcount.errors import BigcountError
 from bigcount.geometry import Box, Lengths, Shape, as_lengths, as_shape, nearest_voxels
 from bigcount.results.result import Result
 
+Positions = NDArray[np.float64]  #: (n, 3): z, y, x
+Keys = NDArray[np.int64]  #: of boxes in a ``Grid``
+
+FORMAT_VERSION = 1
 STRATA = ("with detections", "beside detections", "far, bright", "far, dark")
 OCCUPIED, BESIDE, BRIGHT, DARK = range(4)
 MOST_BOXES = 3000  # that one page holds
 
+_TYPICAL_NUCLEI = 300  # in a sample of the default size
 _TYPICAL_BOXES = 100  # with detections, in a sample of the default size
 _MOST_SHARES = np.array([1, 2, 0.3, 0.05])  # boxes drawn from each stratum for one with detections
 _MOST_SCREENED = 32
 _BRIGHT_PER_GROUP = 5  # with only one, a second box of missed nuclei in its group would count as dark
 _NEARLY_ALL = 0.8
-
-Positions = NDArray[np.float64]  #: (n, 3): z, y, x
-Keys = NDArray[np.int64]
-
-NUCLEI = 300  # in a sample of the default size
-
 _SMALLEST = np.array([1.25, 1.75, 1.75])  # diameters; flat, since planes cost key strokes
 _SCALES = 1.1 ** np.arange(24)
 _LARGEST_VOXELS = np.array([96, 384, 384])
@@ -43,18 +42,100 @@ _LARGEST = np.array([8, 16, 16])  # diameters that the eye can still search
 _COMPANIONS = 2.0  # other detections in a typical detection's box. In larger boxes, clumped errors cost precision.
 _COMPANIONS_IN_CENSUS = 8.0  # where all is seen, larger boxes cost nothing and save work
 _PROBES = 200_000
-
-FORMAT_VERSION = 1
-
 _WHAT_WAS_COUNTED = ("shape", "box", "well", "scene", "timepoint", "channel", "level")
 _HELD_BYTES, _ROW_BYTES, _PART_ROWS = 2**26, 24, 2**17
 
 
 @dataclass(frozen=True)
-class Design:
-    """Far boxes fall into random groups. The brightest few of each are in one stratum, and the rest in another.
+class Grid:
+    """Boxes that fill ``whole`` and differ by at most a voxel a side. A box's key is its place in C order."""
 
-    So the eye goes where missed nuclei would be, and only the groups that are drawn need to be read.
+    whole: Box
+    across: Shape
+
+    def __len__(self) -> int:
+        return math.prod(self.across)
+
+    def keys(self, zyx: Positions) -> Keys:
+        """Return the key of the box that holds each point."""
+        voxels = nearest_voxels(zyx, self.whole.start, self.whole.stop)
+        places = (voxels - self.whole.start) * self.across // self.whole.shape
+        return np.asarray((places[:, 0] * self.across[1] + places[:, 1]) * self.across[2] + places[:, 2])
+
+    def boxes(self, keys: Keys) -> list[Box]:
+        """Return the boxes of some keys, in voxels of the image."""
+        places = np.column_stack(np.unravel_index(keys, self.across))
+        starts, stops = (-(-at * self.whole.shape // self.across) + self.whole.start for at in (places, places + 1))
+        return [Box(as_shape(a), as_shape(b)) for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """The boxes at one depth. Keys are sorted, and count from the layer's first box."""
+
+    occupied: Keys
+    beside: Keys  #: without a detection, but sharing a face, edge or corner with a box that has one
+
+
+def choose_grid(whole: Box, diameter: Lengths, parts: Iterable[Positions], count: int) -> Grid:
+    """Size the boxes by the crowding around detections, which empty margins do not change."""
+    share, rng = min(_PROBES / max(count, 1), 1), np.random.default_rng(0)
+    probes = np.concatenate([np.empty((0, 3)), *(part[rng.random(len(part)) < share] for part in parts)])
+    smallest = np.maximum(_SMALLEST * diameter, 2)
+    largest = np.maximum(np.minimum(_LARGEST * diameter, _LARGEST_VOXELS), smallest)
+    companions = _COMPANIONS if count > _TYPICAL_NUCLEI else _COMPANIONS_IN_CENSUS
+    for scale in _SCALES:
+        across = np.rint(whole.shape / np.minimum(smallest * scale, largest))
+        grid = Grid(whole, as_shape(np.maximum(across, 1)))
+        held = np.unique(grid.keys(probes), return_counts=True)[1]
+        if held @ (held - 1) > companions * share * len(probes):
+            break
+    return grid
+
+
+def find_layers(grid: Grid, parts: Iterable[Positions]) -> Iterator[Layer]:
+    """Yield every layer, holding three at a time. The detections must come in order of z."""
+    occupied = _occupied(grid, parts)
+    above, here = np.empty(0, np.int64), next(occupied)
+    for below in occupied:
+        near = _distinct(above, here, below)
+        for stride, size in (grid.across[2], grid.across[1]), (1, grid.across[2]):
+            place = near // stride % size
+            near = _distinct(near[place > 0] - stride, near, near[place < size - 1] + stride)
+        yield Layer(here, np.setdiff1d(near, here, assume_unique=True))
+        above, here = here, below
+
+
+def _occupied(grid: Grid, parts: Iterable[Positions]) -> Iterator[Keys]:
+    """Yield the occupied boxes of each layer, and of an empty one after the last."""
+    area, depth, waiting = len(grid) // grid.across[0], 0, np.empty(0, np.int64)
+
+    def release(until: int) -> Iterator[Keys]:
+        nonlocal depth, waiting
+        while depth < until:
+            layer, waiting = np.split(waiting, [np.searchsorted(waiting, (depth + 1) * area)])
+            yield layer - depth * area
+            depth += 1
+
+    for part in parts:
+        if len(part):
+            waiting = _distinct(waiting, grid.keys(part))
+            yield from release(waiting[-1] // area)
+    yield from release(grid.across[0] + 1)
+
+
+def _distinct(*runs: Keys) -> Keys:
+    """Do what ``np.unique`` does, many times faster on runs that are already sorted."""
+    keys = np.sort(np.concatenate(runs), kind="stable")
+    return keys[np.diff(keys, prepend=-1) > 0]
+
+
+@dataclass(frozen=True)
+class Design:
+    """The sizes of the strata, and the order in which boxes are drawn from them.
+
+    Far boxes fall into random groups. The brightest few of each are in one stratum, and the rest in another. So the
+    eye goes where missed nuclei would be, and only the groups that are drawn need to be read.
     """
 
     count: int
@@ -63,6 +144,7 @@ class Design:
 
     @classmethod
     def of(cls, grid: Grid, layers: Iterable[Layer], count: int) -> Design:
+        """Stratify a grid that holds ``count`` detections."""
         occupied, beside = map(int, np.sum([(len(each.occupied), len(each.beside)) for each in layers], axis=0))
         far = len(grid) - occupied - beside
         screened = min(max(math.ceil(far / _most(occupied)[BRIGHT]), 1), _MOST_SCREENED)
@@ -71,11 +153,13 @@ class Design:
 
     @property
     def most_boxes(self) -> int:
+        """The size of the largest possible sample."""
         return min(sum(self.sizes), MOST_BOXES)
 
     @property
     def default_boxes(self) -> int:
-        boxes = int(np.ceil(self._rates * min(NUCLEI / max(self.count, 1), 1)).sum())
+        """The size of a sample with about 300 nuclei, or of a census if that is hardly larger."""
+        boxes = int(np.ceil(self._rates * min(_TYPICAL_NUCLEI / max(self.count, 1), 1)).sum())
         return self.most_boxes if boxes >= _NEARLY_ALL * self.most_boxes else boxes
 
     def order(self, boxes: int) -> NDArray[np.int64]:
@@ -156,89 +240,9 @@ def _unlisted(listed: Keys, ranks: Keys) -> Keys:
     return ranks + np.searchsorted(np.sort(listed) - np.arange(len(listed)), ranks, side="right")
 
 
-@dataclass(frozen=True)
-class Grid:
-    """Boxes that fill ``whole`` and differ by at most a voxel a side. A box's key is its place in C order."""
-
-    whole: Box
-    across: Shape
-
-    def __len__(self) -> int:
-        return math.prod(self.across)
-
-    def keys(self, zyx: Positions) -> Keys:
-        voxels = nearest_voxels(zyx, self.whole.start, self.whole.stop)
-        places = (voxels - self.whole.start) * self.across // self.whole.shape
-        return np.asarray((places[:, 0] * self.across[1] + places[:, 1]) * self.across[2] + places[:, 2])
-
-    def boxes(self, keys: Keys) -> list[Box]:
-        places = np.column_stack(np.unravel_index(keys, self.across))
-        starts, stops = (-(-at * self.whole.shape // self.across) + self.whole.start for at in (places, places + 1))
-        return [Box(as_shape(a), as_shape(b)) for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
-
-
-@dataclass(frozen=True, eq=False)
-class Layer:
-    """The boxes at one depth. Keys are sorted, and count from the layer's first box."""
-
-    occupied: Keys
-    beside: Keys  #: without a detection, but sharing a face, edge or corner with a box that has one
-
-
-def choose_grid(whole: Box, diameter: Lengths, parts: Iterable[Positions], count: int) -> Grid:
-    """Size the boxes by the crowding around detections, which empty margins do not change."""
-    share, rng = min(_PROBES / max(count, 1), 1), np.random.default_rng(0)
-    probes = np.concatenate([np.empty((0, 3)), *(part[rng.random(len(part)) < share] for part in parts)])
-    smallest = np.maximum(_SMALLEST * diameter, 2)
-    largest = np.maximum(np.minimum(_LARGEST * diameter, _LARGEST_VOXELS), smallest)
-    companions = _COMPANIONS if count > NUCLEI else _COMPANIONS_IN_CENSUS
-    for scale in _SCALES:
-        across = np.rint(whole.shape / np.minimum(smallest * scale, largest))
-        grid = Grid(whole, as_shape(np.maximum(across, 1)))
-        held = np.unique(grid.keys(probes), return_counts=True)[1]
-        if held @ (held - 1) > companions * share * len(probes):
-            break
-    return grid
-
-
-def find_layers(grid: Grid, parts: Iterable[Positions]) -> Iterator[Layer]:
-    """Yield every layer, holding three at a time. The detections must come in order of z."""
-    occupied = _occupied(grid, parts)
-    above, here = np.empty(0, np.int64), next(occupied)
-    for below in occupied:
-        near = _distinct(above, here, below)
-        for stride, size in (grid.across[2], grid.across[1]), (1, grid.across[2]):
-            place = near // stride % size
-            near = _distinct(near[place > 0] - stride, near, near[place < size - 1] + stride)
-        yield Layer(here, np.setdiff1d(near, here, assume_unique=True))
-        above, here = here, below
-
-
-def _occupied(grid: Grid, parts: Iterable[Positions]) -> Iterator[Keys]:
-    """Yield the occupied boxes of each layer, and of an empty one after the last."""
-    area, depth, waiting = len(grid) // grid.across[0], 0, np.empty(0, np.int64)
-
-    def release(until: int) -> Iterator[Keys]:
-        nonlocal depth, waiting
-        while depth < until:
-            layer, waiting = np.split(waiting, [np.searchsorted(waiting, (depth + 1) * area)])
-            yield layer - depth * area
-            depth += 1
-
-    for part in parts:
-        if len(part):
-            waiting = _distinct(waiting, grid.keys(part))
-            yield from release(waiting[-1] // area)
-    yield from release(grid.across[0] + 1)
-
-
-def _distinct(*runs: Keys) -> Keys:
-    """As ``np.unique``, but many times faster on runs that are already sorted."""
-    keys = np.sort(np.concatenate(runs), kind="stable")
-    return keys[np.diff(keys, prepend=-1) > 0]
-
-
 class Detection(NamedTuple):
+    """A row of the table of nuclei, in voxels of the image."""
+
     id: int
     z: float
     y: float
@@ -247,6 +251,8 @@ class Detection(NamedTuple):
 
 @dataclass(frozen=True)
 class Sample:
+    """The boxes that were drawn from a count. Its fields are stored under their names."""
+
     run: str  #: the count's fingerprint
     seed: int
     diameter: Lengths  #: in voxels
@@ -257,12 +263,13 @@ class Sample:
 
     @property
     def name(self) -> str:
-        """The same for a sample and all its extensions."""
+        """A digest that is the same for a sample and all its extensions."""
         drawn = (self.run, self.seed, self.across, self.design.sizes)
         return hashlib.sha256(repr(drawn).encode()).hexdigest()[:16]
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Sample:
+        """Rebuild a sample from the JSON of its fields."""
         return cls(
             saved["run"],
             saved["seed"],
@@ -275,6 +282,7 @@ class Sample:
 
 
 def read_positions(result: Result) -> Iterator[Positions]:
+    """Yield a count's centres part by part, and refuse a table that is no longer in order of z."""
     deepest = -np.inf
     for part in result.parts(*"zyx"):
         zyx = np.column_stack([part[axis] for axis in "zyx"]).astype("<f8", copy=False)

@@ -1,1 +1,1 @@
-"""How right a count is: found nuclei against marked ones."""
+"""Score found nuclei against marked ones."""

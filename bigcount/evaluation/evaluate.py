@@ -1,4 +1,4 @@
-"""From pairs of sources to an evaluation: settle units and the diameter, check the pair, apply the rule."""
+"""Compare found nuclei with true ones: open each pair, settle its units and diameter, and apply the rule."""
 
 from __future__ import annotations
 
@@ -23,9 +23,8 @@ from bigcount.io.sources import open_volume
 from bigcount.results.result import Result, load
 from bigcount.text import show
 
-TABLE = TABLES["csv"]
+_TABLE = TABLES["csv"]
 _VOLUME_SUFFIXES = (".tif", ".tiff", ".btf", ".tf2", ".tf8", ".zip")
-
 logger = logging.getLogger("bigcount")
 
 
@@ -56,6 +55,11 @@ def evaluate(
     marker_channels
         The number of channels of the stack on which Cell Counter's markers were set.
 
+    Returns
+    -------
+    Evaluation
+        The ``overall`` score, one for each of the ``pairs``, and the ``mape``.
+
     Raises
     ------
     BigcountError
@@ -74,13 +78,77 @@ def evaluate(
     spacing_um = None if spacing is None else per_axis("--spacing", spacing)
     pairs = []
     for number, (found, truth) in enumerate(zip(sources[::2], sources[1::2], strict=True), 1):
-        found = open_nuclei(found, f"found {number}", marker_channels, grown=rule == "mutual")
-        truth = open_nuclei(truth, f"truth {number}", marker_channels)
+        found = _open_nuclei(found, f"found {number}", marker_channels, grown=rule == "mutual")
+        truth = _open_nuclei(truth, f"truth {number}", marker_channels)
         pairs.append(_compare(found, truth, rule, lengths, spacing_um or found.spacing_um or truth.spacing_um))
     return Evaluation(rule, tuple(pairs))
 
 
-def _compare(found: Nuclei, truth: Nuclei, rule: str, diameter: Lengths | None, spacing_um: Lengths | None) -> Pair:
+@dataclass(frozen=True, eq=False)
+class _Nuclei:
+    """One side of a comparison, with whatever its source says of the volume."""
+
+    points: Points
+    labels: Labels | None = None
+    shape: Shape | None = None
+    spacing_um: Lengths | None = None
+    diameter_voxels: Lengths | None = None  #: that a count was made with
+    box: Box | None = None  #: where only a part of the volume was counted
+
+    @property
+    def name(self) -> str:
+        return self.points.name
+
+
+def _open_nuclei(source: Any, name: str, marker_channels: int, *, grown: bool = False) -> _Nuclei:
+    """Open one side, called ``name`` if it has no path. Of a count, ``grown`` takes the labels if there are any."""
+    if isinstance(source, Result):
+        name = str(source.path or name)
+        if grown and (labels := source.labels) is not None:
+            return _open_labels(labels, name)
+        return _counted(Points(name, source.points), source.summary)
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        if grown and (path / LABELS).is_dir():
+            return _open_labels(path / LABELS, str(path))
+        if (path / SUMMARY).is_file():
+            return _read_results(path)
+        if (path / _TABLE).is_file():
+            raise BigcountError(f"{path} has no {SUMMARY}; let the count finish, or give {path / _TABLE} itself.")
+        if path.is_dir() or path.suffix.lower() in _VOLUME_SUFFIXES:
+            return _open_labels(source, str(path))
+        return _Nuclei(read_points(path, marker_channels))
+    if isinstance(source, pd.DataFrame | list | tuple) or (isinstance(source, np.ndarray) and source.ndim < 3):
+        return _Nuclei(as_points(name, source))
+    if not hasattr(source, "store") and not hasattr(source, "shape"):
+        raise BigcountError(f"Cannot evaluate a {type(source).__name__}; give a path, Result, DataFrame or array.")
+    return _open_labels(source, name)
+
+
+def _read_results(folder: Path) -> _Nuclei:
+    """Open a count's folder. Its CSV is taken as it stands, with any rows that a person has removed or added."""
+    result = load(folder)
+    points = read_points(folder / _TABLE) if result.summary["table"] == _TABLE else Points("", result.points)
+    return _counted(replace(points, name=str(folder)), result.summary)
+
+
+def _counted(points: Points, summary: dict[str, Any]) -> _Nuclei:
+    shape = as_shape(summary["shape"])
+    spacing, diameter = (summary.get(key) and as_lengths(summary[key]) for key in ("spacing_um", "diameter_voxels"))
+    box = Box.spanning(summary["box"])
+    return _Nuclei(points, None, shape, spacing, diameter, None if box == Box.of(shape) else box)
+
+
+def _open_labels(source: Any, name: str) -> _Nuclei:
+    try:
+        volume = open_volume(source)
+    except SeveralChannelsError as error:
+        raise BigcountError(f"{name} has several channels or colours; save the labels alone, as ids.") from error
+    labels = measure_labels(volume)
+    return _Nuclei(Points(name, labels.centres), labels, volume.shape, volume.spacing_um)
+
+
+def _compare(found: _Nuclei, truth: _Nuclei, rule: str, diameter: Lengths | None, spacing_um: Lengths | None) -> Pair:
     if found.shape and truth.shape and found.shape != truth.shape:
         raise BigcountError(
             f"{found.name} is of {show(found.shape)} voxels and {truth.name} of {show(truth.shape)}; "
@@ -104,12 +172,12 @@ def _compare(found: Nuclei, truth: Nuclei, rule: str, diameter: Lengths | None, 
         score = score_overlaps(found.labels or ours, truth.labels, width, mutual=rule == "mutual")
     else:
         score = score_centres(ours, theirs, truth.labels, width, found.box)
-    _remark(found, truth, score, width, spacing_um)
+    _log_doubts(found, truth, score, width, spacing_um)
     return Pair(found.name, truth.name, voxels, score)
 
 
 def _choose_diameter(
-    found: Nuclei, truth: Nuclei, rule: str, given: Lengths | None, spacing_um: Lengths | None
+    found: _Nuclei, truth: _Nuclei, rule: str, given: Lengths | None, spacing_um: Lengths | None
 ) -> Lengths:
     """Return the diameter in voxels, and show where it came from."""
     labels = truth.labels or found.labels
@@ -147,7 +215,7 @@ def _require_inside(name: str, points: Coordinates, shape: Shape, reach: Coordin
         )
 
 
-def _remark(found: Nuclei, truth: Nuclei, score: Score, width: Coordinates, spacing_um: Lengths | None) -> None:
+def _log_doubts(found: _Nuclei, truth: _Nuclei, score: Score, width: Coordinates, spacing_um: Lengths | None) -> None:
     """Say what the figures do not show, and doubt a poor score that a table's units may explain."""
     if score.ignored_true or score.ignored_found:
         message = "%s: %d true and %d found objects are too small or too cut off to count"
@@ -159,7 +227,7 @@ def _remark(found: Nuclei, truth: Nuclei, score: Score, width: Coordinates, spac
     if not tables or score.matched >= 0.75 * possible:
         return
 
-    def matches(as_um: Nuclei | None) -> int:
+    def matches(as_um: _Nuclei | None) -> int:
         ours, theirs = (
             replace(side.points, in_um=side.points.in_um or side is as_um).voxels(spacing_um) for side in (found, truth)
         )
@@ -170,66 +238,3 @@ def _remark(found: Nuclei, truth: Nuclei, score: Score, width: Coordinates, spac
         logger.warning("%s matches far better as µm; if it is, name its columns z_um, y_um, x_um.", suspects[0].name)
     elif score.matched < 0.25 * possible:
         logger.warning("Few nuclei of %s match; check the diameter, and the tables' axes and units.", found.name)
-
-
-@dataclass(frozen=True, eq=False)
-class Nuclei:
-    """One side of a comparison, with whatever its source says of the volume."""
-
-    points: Points
-    labels: Labels | None = None
-    shape: Shape | None = None
-    spacing_um: Lengths | None = None
-    diameter_voxels: Lengths | None = None  #: that a count was made with
-    box: Box | None = None  #: where only a part of the volume was counted
-
-    @property
-    def name(self) -> str:
-        return self.points.name
-
-
-def open_nuclei(source: Any, name: str, marker_channels: int, *, grown: bool = False) -> Nuclei:
-    """``name`` stands for a source that has no path. Of a count, ``grown`` takes the labels if there are any."""
-    if isinstance(source, Result):
-        if grown and source.labels is not None:
-            return _open_labels(source.labels, name)
-        return _counted(Points(name, source.points), source.summary)
-    if isinstance(source, str | os.PathLike):
-        path = Path(source)
-        if grown and (path / LABELS).is_dir():
-            return _open_labels(path / LABELS, str(path))
-        if (path / SUMMARY).is_file():
-            return _read_results(path)
-        if (path / TABLE).is_file():
-            raise BigcountError(f"{path} has no {SUMMARY}; let the count finish, or give {path / TABLE} itself.")
-        if path.is_dir() or path.suffix.lower() in _VOLUME_SUFFIXES:
-            return _open_labels(source, str(path))
-        return Nuclei(read_points(path, marker_channels))
-    if isinstance(source, pd.DataFrame | list | tuple) or (isinstance(source, np.ndarray) and source.ndim < 3):
-        return Nuclei(as_points(name, source))
-    if not hasattr(source, "store") and not hasattr(source, "shape"):
-        raise BigcountError(f"Cannot evaluate a {type(source).__name__}; give a path, Result, DataFrame or array.")
-    return _open_labels(source, name)
-
-
-def _read_results(folder: Path) -> Nuclei:
-    """Open a count's folder. Its CSV is taken as it stands, with any rows that a person has removed or added."""
-    result = load(folder)
-    points = read_points(folder / TABLE) if result.summary["table"] == TABLE else Points("", result.points)
-    return _counted(replace(points, name=str(folder)), result.summary)
-
-
-def _counted(points: Points, summary: dict[str, Any]) -> Nuclei:
-    shape = as_shape(summary["shape"])
-    spacing, diameter = (summary.get(key) and as_lengths(summary[key]) for key in ("spacing_um", "diameter_voxels"))
-    box = Box.spanning(summary["box"])
-    return Nuclei(points, None, shape, spacing, diameter, None if box == Box.of(shape) else box)
-
-
-def _open_labels(source: Any, name: str) -> Nuclei:
-    try:
-        volume = open_volume(source)
-    except SeveralChannelsError as error:
-        raise BigcountError(f"{name} has several channels or colours; save the labels alone, as ids.") from error
-    labels = measure_labels(volume)
-    return Nuclei(Points(name, labels.centres), labels, volume.shape, volume.spacing_um)

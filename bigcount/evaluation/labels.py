@@ -28,6 +28,8 @@ Slab = tuple[int, NDArray[Any]]  #: its first plane, and its keys
 
 @dataclass(frozen=True, eq=False)
 class Labels:
+    """The nuclei of a label volume or a mask, with their sizes and (n, 3) centres in voxels."""
+
     volume: Volume
     is_mask: bool
     keys: NDArray[Any]  #: sorted
@@ -53,7 +55,7 @@ class Labels:
 
 def measure_labels(volume: Volume) -> Labels:
     """Measure each label or, where the volume has one value besides 0, each connected component."""
-    parts = _tally(_slabs(volume))
+    parts = _sum_by_key(_slabs(volume))
     owners = np.arange(len(parts))
     if is_mask := len(parts) == 1:
         links = []
@@ -63,7 +65,7 @@ def measure_labels(volume: Volume) -> Labels:
                 links.append(joined)
                 yield z, keys
 
-        parts = _tally(linked())
+        parts = _sum_by_key(linked())
         above, below = np.searchsorted(parts.index, np.hstack(links))
         graph = sparse.coo_array((np.ones(len(above), bool), (above, below)), (len(parts),) * 2)
         owners = connected_components(graph, directed=False)[1]
@@ -103,7 +105,7 @@ def _pieces(mask: Volume) -> Iterator[tuple[int, NDArray[np.int64], NDArray[np.i
         taken, last_plane = taken + count, keys[-1]
 
 
-def _tally(slabs: Iterable[Slab]) -> pd.DataFrame:
+def _sum_by_key(slabs: Iterable[Slab]) -> pd.DataFrame:
     """Return the columns of ``_SUMMED`` for each key, in the order of the keys."""
     parts = []
     for start, keys in slabs:
@@ -115,11 +117,11 @@ def _tally(slabs: Iterable[Slab]) -> pd.DataFrame:
         runs = {"size": sizes}
         for axis, low, high in zip("zyx", (z + start, y, x), (z + start, y, x + sizes - 1), strict=True):
             runs |= {f"{axis}_sum": (low + high) * sizes // 2, f"{axis}_min": low, f"{axis}_max": high}
-        parts.append(pd.DataFrame(runs).groupby(ids[kept].astype(_wide(keys))).agg(_SUMMED))
+        parts.append(pd.DataFrame(runs).groupby(ids[kept].astype(_key_type(keys))).agg(_SUMMED))
     return pd.concat(parts).groupby(level=0).agg(_SUMMED)
 
 
-def _wide(keys: NDArray[Any]) -> type:
+def _key_type(keys: NDArray[Any]) -> type:
     """Return a type of native byte order, as pandas needs, that holds every key."""
     return {"u": np.uint64, "f": np.float64}.get(keys.dtype.kind, np.int64)
 

@@ -22,17 +22,17 @@ from bigcount.geometry import Box, runs_along_x
 from bigcount.text import show
 
 _LEAST_REACH = 1.5  # voxels: marks are made on whole voxels, so a neighbouring one has to do
-_SPECK = 0.05
+_SPECK = 0.05  # of a typical label's size
 _HALF = 0.5
-
-Coordinates = NDArray[np.float64]
-_Pairs = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]  # the two sides of each, and how often it occurs
-
 _MAX_PAIRS = 50_000_000
 _LOOKUPS = 2**17  # voxels of balls that are looked up at once
 
+Coordinates = NDArray[np.float64]  #: z, y and x in voxels: (n, 3) points, or three lengths
+_Pairs = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]  # the two sides of each, and how often it occurs
+
 
 def reach_of(diameter: Coordinates) -> Coordinates:
+    """Return how far from a true centre a detection may lie, in voxels along z, y and x."""
     return np.maximum(diameter / 2, _LEAST_REACH)
 
 
@@ -43,15 +43,15 @@ def score_centres(
 
     Nor do those centred outside the ``box`` that was counted.
     """
-    allowed, required = near(found, true, reach_of(diameter)), np.ones(len(true), bool)
+    allowed, required = _near(found, true, reach_of(diameter)), np.ones(len(true), bool)
     if labels and len(true):
         allowed += inside(found, labels)
         required = labels.sizes >= np.median(labels.sizes[labels.whole]) * np.where(labels.cut, _HALF, _SPECK)
     if box:
         required &= ((true + 0.5 >= box.start) & (true + 0.5 < box.stop)).all(axis=1)
     # One matching reaches both maxima, since extending a matching never unmatches a nucleus.
-    hits = most_matches(allowed[:, required])
-    excused = 0 if required.all() else most_matches(allowed) - hits
+    hits = _most_matches(allowed[:, required])
+    excused = 0 if required.all() else _most_matches(allowed) - hits
     return _score(hits, len(found) - excused, required, len(found))
 
 
@@ -73,7 +73,7 @@ def score_overlaps(found: Coordinates | Labels, truth: Labels, diameter: Coordin
     allowed = sparse.csr_array((covers, shared.indices, shared.indptr), shared.shape)
     allowed.eliminate_zeros()
     required = truth.sizes >= least
-    return _score(most_matches(allowed[kept][:, required]), int(kept.sum()), required, len(kept))
+    return _score(_most_matches(allowed[kept][:, required]), int(kept.sum()), required, len(kept))
 
 
 def _score(hits: int, counted: int, required: NDArray[np.bool_], found: int) -> Score:
@@ -81,11 +81,11 @@ def _score(hits: int, counted: int, required: NDArray[np.bool_], found: int) -> 
     return Score(hits, counted - hits, true - hits, found - counted, len(required) - true)
 
 
-def most_matches(allowed: sparse.csr_array) -> int:
+def _most_matches(allowed: sparse.csr_array) -> int:
     return int((maximum_bipartite_matching(allowed) >= 0).sum())
 
 
-def near(found: Coordinates, true: Coordinates, reach: Coordinates) -> sparse.csr_array:
+def _near(found: Coordinates, true: Coordinates, reach: Coordinates) -> sparse.csr_array:
     """Relate the points that lie within an ellipsoid with half-axes ``reach`` of each other."""
     trees = [KDTree(points / reach, 16, compact_nodes=False, balanced_tree=False) for points in (found, true)]
     stride = len(found) // 1000 + 1

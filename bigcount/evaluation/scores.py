@@ -1,4 +1,4 @@
-"""The figures: equations 7 and 8 of Han et al. A figure that would divide by zero is None."""
+"""Count error, MAPE, precision, recall and F1: equations 7 and 8 of Han et al. One that would divide by 0 is None."""
 
 from dataclasses import asdict, astuple, dataclass
 from statistics import fmean
@@ -13,6 +13,8 @@ _FIGURES = ("found", "true", "count_error", "precision", "recall", "f1")
 
 @dataclass(frozen=True)
 class Score:
+    """The outcome of matching found nuclei with true ones."""
+
     matched: int  #: true positives
     extra: int  #: false positives
     missed: int  #: false negatives
@@ -21,36 +23,44 @@ class Score:
 
     @property
     def found(self) -> int:
+        """The number of found nuclei that count."""
         return self.matched + self.extra
 
     @property
     def true(self) -> int:
+        """The number of true nuclei that count."""
         return self.matched + self.missed
 
     @property
     def count_error(self) -> float | None:
-        """As a fraction of the true count; negative where too few were found."""
+        """The count's error as a fraction of the true count, which is negative where too few were found."""
         return _ratio(self.found - self.true, self.true)
 
     @property
     def precision(self) -> float | None:
+        """The fraction of found nuclei that match a true one."""
         return _ratio(self.matched, self.found)
 
     @property
     def recall(self) -> float | None:
+        """The fraction of true nuclei that were found."""
         return _ratio(self.matched, self.true)
 
     @property
     def f1(self) -> float | None:
+        """The harmonic mean of precision and recall."""
         return _ratio(2 * self.matched, self.found + self.true)
 
     @property
     def summary(self) -> dict[str, Any]:
+        """All figures by name."""
         return {name: getattr(self, name) for name in _FIGURES} | asdict(self)
 
 
 @dataclass(frozen=True)
 class Pair:
+    """The score of one volume, with the names of its two sources."""
+
     found_in: str
     truth_in: str
     diameter_voxels: Lengths | None  #: None where the score did not depend on one
@@ -59,6 +69,8 @@ class Pair:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """What ``evaluate`` returns: the ``rule``, and the ``pairs`` with a score each. It prints as a table."""
+
     rule: str
     pairs: tuple[Pair, ...]
 
@@ -75,7 +87,7 @@ class Evaluation:
 
     @property
     def summary(self) -> dict[str, Any]:
-        """What ``--json`` prints."""
+        """All figures by name, as ``--json`` prints them."""
         pairs = [
             {"found_in": pair.found_in, "truth_in": pair.truth_in, "diameter_voxels": pair.diameter_voxels}
             | pair.score.summary

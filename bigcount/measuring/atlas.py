@@ -24,31 +24,26 @@ from bigcount.io.tables import is_statistic, read_sheet
 from bigcount.io.volume import Volume, read_errors
 from bigcount.text import show
 
-_SAMPLE = (32, 512, 512)
-
-_ROUNDING = 0.01  # of a stated voxel size
-_RESAMPLED = 1.5  # sizes that differ by less are more likely cropped than resampled
-
 Sizes = Sequence[int]
-
 Names = str | os.PathLike[str] | Mapping[int, str]
 _Entry = tuple[str, object, object]  # where it stands, its id and its name
 
+MAX_REGIONS = 2**16 - 1
+_SAMPLE = (32, 512, 512)
+_JUDGED_VOXELS = 1000  # fewer do not show whether they are labels
+_REMEDY = "give --regions a label volume or a mask, and not an intensity image"
+_ROUNDING = 0.01  # of a stated voxel size
+_RESAMPLED = 1.5  # sizes that differ by less are more likely cropped than resampled
 # Headings without their spaces and marks, the surest first. "label" and "region" serve for whichever is missing.
 _IDS = ("annotationvalue", "id", "regionid", "labelid", "structureid", "value", "label", "region", "index")
 _NAMES = ("name", "regionname", "labelname", "structurename", "region", "structure", "label", "acronym")
 # Digits, perhaps in thousands and with a fraction of zeros. "1.000" could be either, so it does not match.
 _WHOLE = re.compile(r"(?!\d{1,3}[.,]000$)(\d{1,20}|\d{1,3}([.,\s'])\d{3}(?:\2\d{3}){0,5})(?:[.,]0+)?")
-
-MAX_REGIONS = 2**16 - 1
-_JUDGED_VOXELS = 1000  # fewer do not show whether they are labels
-_REMEDY = "give --regions a label volume or a mask, and not an intensity image"
-
 logger = logging.getLogger("bigcount")
 
 
-def open_labels(given: Any) -> tuple[Volume, bool]:
-    """Return the labels, and whether they are flat."""
+def open_atlas(given: Any) -> tuple[Volume, bool]:
+    """Open a volume of region ids, and tell whether it is flat: one plane that stands for all."""
     if not isinstance(given, str) and not any(hasattr(given, name) for name in ("__fspath__", "shape", "store")):
         raise BigcountError(f"regions is a {type(given).__name__}; give a path, or a NumPy, zarr or dask array.")
     source = open_source(given)
@@ -69,7 +64,7 @@ def open_labels(given: Any) -> tuple[Volume, bool]:
     start = np.maximum(np.subtract(labels.shape, _SAMPLE) // 2, 0)
     middle = Box(as_shape(start), as_shape(start + _SAMPLE)).intersect(Box.of(labels.shape))
     runs = find_runs(labels.name, np.asarray(labels.voxels[middle.slices])[: 1 if flat else None])
-    require_labels(labels.name, int(np.count_nonzero(runs.ids)), runs.grain())
+    require_labels(labels.name, int(np.count_nonzero(runs.ids)), runs.run_totals())
     return labels, flat
 
 
@@ -82,8 +77,65 @@ def _as_stack(image: Image) -> Image:
     return Image([Level(np.broadcast_to(plane, (2, *plane.shape)), ((1, "um"), *level.steps[1:]))], axes)
 
 
+@dataclass(frozen=True, eq=False)
+class Runs:
+    """Labels as runs of one id along x."""
+
+    starts: NDArray[np.intp]  #: in the flattened voxels
+    lengths: NDArray[np.intp]
+    ids: NDArray[np.uint64]  #: those that occur, sorted
+    owners: NDArray[np.intp]  #: the place of each run's id in ``ids``
+
+    def run_totals(self) -> NDArray[np.int64]:
+        """Return the number of runs and of voxels that are not 0."""
+        lengths = self.lengths[self.ids[self.owners] > 0]
+        return np.array([len(lengths), lengths.sum()], np.int64)
+
+
+def find_runs(name: str, voxels: NDArray[Any]) -> Runs:
+    """Encode (z, y, x) labels as runs, and refuse values that are no ids."""
+    if voxels.dtype.kind == "f":
+        voxels = np.where(np.isnan(voxels), 0, voxels)  # Fiji clears the background of a float image to NaN
+    starts, lengths = runs_along_x(voxels)
+    values, owners = np.unique(voxels.ravel()[starts], return_inverse=True)
+    return Runs(starts, lengths, _as_ids(name, values), owners)
+
+
+def require_few(name: str, regions: int) -> None:
+    """Refuse more than ``MAX_REGIONS`` regions."""
+    if regions > MAX_REGIONS:
+        raise BigcountError(f"{name} has more than the limit of {MAX_REGIONS:,} different values; {_REMEDY}.")
+
+
+def require_labels(name: str, regions: int, run_totals: NDArray[np.int64]) -> None:
+    """Refuse what looks like an intensity image. A grid, with an id for each voxel, does not."""
+    require_few(name, regions)
+    runs, voxels = run_totals
+    if voxels >= _JUDGED_VOXELS and runs > voxels / 2 and regions < runs:
+        raise BigcountError(
+            f"{name} changes its value at {runs / voxels:.0%} of its non-zero voxels, over the limit of 50%; {_REMEDY}."
+        )
+
+
+def _as_ids(name: str, values: NDArray[Any]) -> NDArray[np.uint64]:
+    wrong = values < 0
+    if values.dtype.kind == "f":
+        wrong |= np.isinf(values) | (values != np.floor(values))
+    if wrong.any():
+        raise BigcountError(
+            f"{name} holds the value {values[wrong][0]:g}, which is no id; give --regions whole numbers from 0, "
+            "resampled by nearest neighbour, and not an intensity image."
+        )
+    if values.dtype.kind == "f" and values[-1] > (exact := 2 ** (np.finfo(values.dtype).nmant + 1)):
+        raise BigcountError(
+            f"{name} holds the id {int(values[-1])} as {values.dtype}, which merges ids above {exact:,}; "
+            "give the labels as integers, as they were before they became floats."
+        )
+    return values.astype(np.uint64)
+
+
 def require_fit(labels: Volume, flat: bool, volume: Volume) -> None:
-    """A ``flat`` mask is judged by y and x alone."""
+    """Refuse labels that do not cover a volume's whole field. ``flat`` ones are judged by y and x alone."""
     first = int(flat)
     mine, whole = labels.shape[first:], volume.levels[volume.level][first:]
     steps = volume.spacing_um and volume.spacing_um[first:]
@@ -161,6 +213,7 @@ def _extent(sizes: Sizes, steps: Sequence[float] | None) -> str:
 
 
 def read_names(given: Names) -> dict[int, str]:
+    """Return the regions' names by id, from a mapping, a table or BrainGlobe's ``structures.json``."""
     if isinstance(given, Mapping):
         return _collect("region_names", ((f"key {key!r}", key, name) for key, name in given.items()))
     if not isinstance(given, str | os.PathLike):
@@ -223,56 +276,3 @@ def _rows(path: Path) -> Iterator[_Entry]:
             logger.warning("Line %d of %s is a statistic and not a region, so it is skipped.", line, path)
         else:
             yield f"line {line}", row[ids], row[names] if names < len(row) else ""
-
-
-@dataclass(frozen=True, eq=False)
-class Runs:
-    starts: NDArray[np.intp]  #: in the flattened voxels
-    lengths: NDArray[np.intp]
-    ids: NDArray[np.uint64]  #: those that occur, sorted
-    owners: NDArray[np.intp]  #: the place of each run's id in ``ids``
-
-    def grain(self) -> NDArray[np.int64]:
-        """Return the number of runs and of voxels that are not 0."""
-        lengths = self.lengths[self.ids[self.owners] > 0]
-        return np.array([len(lengths), lengths.sum()], np.int64)
-
-
-def find_runs(name: str, voxels: NDArray[Any]) -> Runs:
-    if voxels.dtype.kind == "f":
-        voxels = np.where(np.isnan(voxels), 0, voxels)  # Fiji clears the background of a float image to NaN
-    starts, lengths = runs_along_x(voxels)
-    values, owners = np.unique(voxels.ravel()[starts], return_inverse=True)
-    return Runs(starts, lengths, _as_ids(name, values), owners)
-
-
-def require_few(name: str, regions: int) -> None:
-    if regions > MAX_REGIONS:
-        raise BigcountError(f"{name} has more than the limit of {MAX_REGIONS:,} different values; {_REMEDY}.")
-
-
-def require_labels(name: str, regions: int, grain: NDArray[np.int64]) -> None:
-    """Refuse what looks like an intensity image. A grid, with an id for each voxel, does not."""
-    require_few(name, regions)
-    runs, voxels = grain
-    if voxels >= _JUDGED_VOXELS and runs > voxels / 2 and regions < runs:
-        raise BigcountError(
-            f"{name} changes its value at {runs / voxels:.0%} of its non-zero voxels, over the limit of 50%; {_REMEDY}."
-        )
-
-
-def _as_ids(name: str, values: NDArray[Any]) -> NDArray[np.uint64]:
-    wrong = values < 0
-    if values.dtype.kind == "f":
-        wrong |= np.isinf(values) | (values != np.floor(values))
-    if wrong.any():
-        raise BigcountError(
-            f"{name} holds the value {values[wrong][0]:g}, which is no id; give --regions whole numbers from 0, "
-            "resampled by nearest neighbour, and not an intensity image."
-        )
-    if values.dtype.kind == "f" and values[-1] > (exact := 2 ** (np.finfo(values.dtype).nmant + 1)):
-        raise BigcountError(
-            f"{name} holds the id {int(values[-1])} as {values.dtype}, which merges ids above {exact:,}; "
-            "give the labels as integers, as they were before they became floats."
-        )
-    return values.astype(np.uint64)

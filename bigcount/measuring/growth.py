@@ -28,7 +28,6 @@ from bigcount.resample import Resampling, read_resampled
 
 _PART_SIDE = 160  # on the model's grid: the most that one distance transform takes, without its halo
 _DIAGONAL_FALL = 21  # of 255: about what a typical nucleus's map falls over the extra length of a diagonal step
-
 _MAP_CELL = (64, 64, 64)  # compressed apart, so that a halo costs little to read
 _CODEC = numcodecs.Zstd(level=1, checksum=True)
 FIRST_CORE = 2**23  #: in a map, the value of the first core
@@ -48,14 +47,14 @@ class LabelGrowth:
 
 @dataclass(frozen=True)
 class LabelGrower:
-    """Works on parts that follow from the volume alone, so not even a tie between two cores depends on blocks."""
+    """Grows labels in parts that follow from the volume alone, so that not even a tie depends on the blocks."""
 
     maps: BlockMaps
-    scale: Resampling
+    grid: Resampling
     growth: LabelGrowth
 
     def labels(self, backend: Backend, box: Box) -> NDArray[np.uint32]:
-        """Return a box of the input's grid."""
+        """Return the (z, y, x) ids in a box of the input's grid, with 0 for background."""
         labels = np.zeros(box.shape, np.uint32)
         for part in box.split(self._part(box)):
             if (grown := self._grow(backend, part)) is not None:
@@ -64,36 +63,38 @@ class LabelGrower:
 
     def _part(self, box: Box) -> Shape:
         sides = np.array(box.shape)
-        return as_shape(np.ceil(sides / np.ceil(sides / self.scale.step / _PART_SIDE)))
+        return as_shape(np.ceil(sides / np.ceil(sides / self.grid.step / _PART_SIDE)))
 
     def _grow(self, backend: Backend, part: Box) -> Array | None:
-        xp, back = backend.xp, Resampling(self.scale.model_shape, self.scale.input_shape)
+        xp, back = backend.xp, Resampling(self.grid.model_shape, self.grid.input_shape)
         reach = math.ceil(self.growth.reach) + LONGEST_VOTE * self.growth.follows_votes
-        seen = back.source(part).grow(reach).intersect(Box.of(back.input_shape))
-        body, seeds = self.maps.load(seen)
+        source = back.source(part).grow(reach).intersect(Box.of(back.input_shape))
+        voxels, seeds = self.maps.load(source)
         if not seeds.any():
             return None
-        body, seeds = xp.asarray(body), xp.asarray(seeds)
-        depth = _widen(backend, body.astype(np.uint8)) if self.growth.is_widened else body.astype(np.uint8)
+        voxels, seeds = xp.asarray(voxels), xp.asarray(seeds)
+        depth = _widen(backend, voxels.astype(np.uint8)) if self.growth.is_widened else voxels.astype(np.uint8)
         # The outline is drawn on the input's grid, where it can be smooth. Only the owner comes from the model's.
-        inside = read_resampled(backend, lambda box: depth[box.within(seen)], back, part) > self.growth.level
-        z, y, x = (xp.asarray((back.nearest(axis, part) - seen.start[axis]).astype(np.int32)) for axis in range(3))
-        flat = ((z[:, None, None] * seen.shape[1] + y[:, None]) * seen.shape[2] + x)[inside]
+        inside = read_resampled(backend, lambda box: depth[box.within(source)], back, part) > self.growth.level
+        z, y, x = (xp.asarray((back.nearest(axis, part) - source.start[axis]).astype(np.int32)) for axis in range(3))
+        flat = ((z[:, None, None] * source.shape[1] + y[:, None]) * source.shape[2] + x)[inside]
         if self.growth.follows_votes:
-            ways = zip(xp.unravel_index(flat, seen.shape), unpack_votes(body.ravel()[flat]), seen.shape, strict=True)
-            z, y, x = ((along + way).clip(0, size - 1) for along, way, size in ways)
-            flat = (z * seen.shape[1] + y) * seen.shape[2] + x
+            votes = zip(
+                xp.unravel_index(flat, source.shape), unpack_votes(voxels.ravel()[flat]), source.shape, strict=True
+            )
+            z, y, x = ((along + vote).clip(0, size - 1) for along, vote, size in votes)
+            flat = (z * source.shape[1] + y) * source.shape[2] + x
         labels = xp.zeros(part.shape, np.uint32)
         labels[inside] = backend.nearest(seeds, flat, self.growth.reach) if self.growth.reach else seeds.ravel()[flat]
-        if min(self.scale.step) >= 1:
+        if min(self.grid.step) >= 1:
             return labels
         # Where the input is the coarser grid, a small nucleus could fall between its planes. Its core cannot.
         cores = xp.nonzero(seeds)
-        places = [xp.asarray(self.scale.nearest(axis, seen) - part.start[axis])[cores[axis]] for axis in range(3)]
+        places = [xp.asarray(self.grid.nearest(axis, source) - part.start[axis])[cores[axis]] for axis in range(3)]
         z, y, x = ((along >= 0) & (along < size) for along, size in zip(places, part.shape, strict=True))
-        sure = xp.zeros_like(labels)
-        xp.maximum.at(sure, tuple(along[z & y & x] for along in places), seeds[cores][z & y & x])
-        return xp.where(sure > 0, sure, labels)
+        of_cores = xp.zeros_like(labels)
+        xp.maximum.at(of_cores, tuple(along[z & y & x] for along in places), seeds[cores][z & y & x])
+        return xp.where(of_cores > 0, of_cores, labels)
 
 
 def _widen(backend: Backend, distance: Array) -> Array:
@@ -108,19 +109,20 @@ def _widen(backend: Backend, distance: Array) -> Array:
     return distance
 
 
-def pack_votes(ways: list[Array]) -> Array:
+def pack_votes(votes: list[Array]) -> Array:
     """Return a map's bits for votes along z, y and x, in whole voxels."""
-    z, y, x = ((way.clip(-LONGEST_VOTE, LONGEST_VOTE) & 31) << s for way, s in zip(ways, _VOTE_SHIFTS, strict=True))
+    z, y, x = ((vote.clip(-LONGEST_VOTE, LONGEST_VOTE) & 31) << s for vote, s in zip(votes, _VOTE_SHIFTS, strict=True))
     return z | y | x
 
 
 def unpack_votes(voxels: Array) -> list[Array]:
+    """Return the votes along z, y and x that a map's voxels hold, in whole voxels."""
     return [((voxels >> shift).astype(np.int32) + 16 & 31) - 16 for shift in _VOTE_SHIFTS]
 
 
 @dataclass(frozen=True)
 class BlockMaps:
-    """A file for each block, which workers write and read."""
+    """The maps that labels grow on, in a file for each block, which workers write and read."""
 
     folder: Path
     tiling: Tiling
@@ -134,9 +136,11 @@ class BlockMaps:
         return cls(folder, tiling)
 
     def path(self, block: Box) -> Path:
+        """Return the file of a block's map."""
         return self.folder / _name(block)
 
     def save(self, block: Box, voxels: NDArray[Any] | None) -> None:
+        """Write a block's (z, y, x) map. None stands for one that is all 0."""
         cells = {}
         for cell in () if voxels is None else block.split(_MAP_CELL):
             if top := (part := voxels[cell.within(block)]).max():  # type: ignore[index]
@@ -147,23 +151,23 @@ class BlockMaps:
 
     def load(self, box: Box) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
         """Return the map, with 255 in cores, and the ids of the cores that are nuclei."""
-        body, seeds = np.zeros(box.shape, np.uint32), np.zeros(box.shape, np.uint32)
+        voxels, seeds = np.zeros(box.shape, np.uint32), np.zeros(box.shape, np.uint32)
         with shared_disk_errors(self.folder):
             ids, firsts = (np.load(self.folder / f"{name}.npy", "r") for name in ("ids", "firsts"))
         for block in box.snap(self.tiling.block).intersect(Box.of(self.tiling.shape)).split(self.tiling.block):
             first = firsts[*np.floor_divide(block.start, self.tiling.block)]
-            for cell, voxels in self._cells(block, box.snap(_MAP_CELL).intersect(block)).items():
+            for cell, stored in self._cells(block, box.snap(_MAP_CELL).intersect(block)).items():
                 part = cell.intersect(box)
-                held = voxels[part.within(cell)]
-                body[part.within(box)] = held
+                held = stored[part.within(cell)]
+                voxels[part.within(box)] = held
                 if held.itemsize > 2:
                     in_core = held >= FIRST_CORE
-                    body[part.within(box)][in_core] = 255
+                    voxels[part.within(box)][in_core] = 255
                     seeds[part.within(box)][in_core] = ids[first + (held[in_core] - FIRST_CORE)]
-        return body, seeds
+        return voxels, seeds
 
     def number(self, ids: NDArray[np.uint32], firsts: NDArray[np.int64]) -> None:
-        """Give the id of every part of a core, or 0; and for each block, where its parts begin among those."""
+        """Store the id of every part of a core, or 0; and for each block, where its parts begin among those."""
         np.save(self.folder / "ids.npy", ids)
         np.save(self.folder / "firsts.npy", firsts)
 

@@ -1,9 +1,8 @@
-"""From the maps that a count kept to ``labels.ome.zarr`` and each nucleus's measurements."""
+"""Write ``labels.ome.zarr`` from the maps that a count kept, and take the sums that ``properties`` needs."""
 
 import contextlib
 import functools
 import hashlib
-import re
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import zarr
-from numpy.typing import NDArray
 
 from bigcount.backend import Device, get_backend
 from bigcount.blockwise.checkpoint import Arrays, Checkpoint, Work, map_blocks
@@ -20,13 +18,13 @@ from bigcount.blockwise.pyramid import FrameGroup, write_coarser_levels, write_o
 from bigcount.blockwise.run import Runner
 from bigcount.blockwise.staging import shared_disk_errors, staged
 from bigcount.blockwise.tiling import Tiling
-from bigcount.geometry import Box, Reader, Shape, as_lengths
+from bigcount.geometry import Box, Reader, as_lengths
 from bigcount.io.ome_zarr import Placement, Pyramid, create_levels, multiscales, plan_levels, write_group
 from bigcount.io.output import LABELS, OutputFolder, digest_of, discard, replacing
 from bigcount.io.tables import Columns
 from bigcount.io.volume import Volume
 from bigcount.measuring.growth import LabelGrower
-from bigcount.measuring.properties import SHAPE_SUMS, measurements, sum_up
+from bigcount.measuring.properties import Sums, measure, sum_block, sums_dtype
 from bigcount.progress import Progress, tracked
 from bigcount.results.table import Table
 
@@ -35,6 +33,8 @@ _PREFIX = "labels-"
 
 @dataclass(frozen=True, eq=False)
 class Labelled:
+    """A finished label volume, and the measurements of its nuclei."""
+
     store: Path  #: among the work files, or where an earlier run left it
     columns: Callable[[slice], Columns]  #: for some rows of the table
     commit: Callable[[], None]  #: to call once the store is among the results
@@ -42,6 +42,8 @@ class Labelled:
 
 @dataclass(frozen=True, eq=False)
 class Labelling:
+    """The step that labels and measures the whole nuclei of a table."""
+
     runner: Runner
     volume: Volume
     readable: Callable[[], Volume]
@@ -51,13 +53,12 @@ class Labelling:
     progress: Progress
 
     def run(self, work: str) -> Labelled:
-        """``work`` says all that decides the labels, apart from the voxels."""
+        """Write the labels or reuse an earlier run's. ``work`` says all that decides them, apart from the voxels."""
         channels = self.volume.all_channels()
         stamps = [channel.stamp() or uuid.uuid4() for channel in channels]
         key = hashlib.sha256(repr((work, stamps, self.table.spacing_um)).encode()).hexdigest()[:32]
         folder = self.output.work / f"{_PREFIX}{key}"
         drop_label_work(self.output, keep=folder)
-        shape = (len(self.table), SHAPE_SUMS + 2 * len(channels))
         store, sums = self.output.path / LABELS, self._earlier_sums(folder)
         if sums is None:
             self.output.cache.set("labels", None)
@@ -66,7 +67,7 @@ class Labelling:
                 discard(folder)  # its blocks would claim shards that are gone
             folder.mkdir(exist_ok=True)
             # On disk, since it takes six times the memory of the rows.
-            sums = np.lib.format.open_memmap(folder / "sums.npy", "w+", np.float64, shape)
+            sums = np.lib.format.open_memmap(folder / "sums.npy", "w+", sums_dtype(len(channels)), (len(self.table),))
             self._write(store, channels, sums)
             sums.flush()
 
@@ -75,20 +76,20 @@ class Labelling:
             for journal in folder.glob("*.blocks"):
                 journal.unlink()
 
-        names = _mean_names([channel.channel for channel in channels])
-        return Labelled(store, lambda rows: measurements(np.asarray(sums[rows]), self.table.spacing_um, names), commit)
+        names = [channel.channel for channel in channels]
+        return Labelled(store, lambda rows: measure(np.asarray(sums[rows]), self.table.spacing_um, names), commit)
 
-    def _earlier_sums(self, folder: Path) -> NDArray[np.float64] | None:
+    def _earlier_sums(self, folder: Path) -> Sums | None:
         with contextlib.suppress(EOFError, OSError, ValueError):
-            sums: NDArray[np.float64] = np.load(folder / "sums.npy", "r")
+            sums: Sums = np.load(folder / "sums.npy", "r")
             if self.output.cache.get("labels") == self._receipt(folder, sums):
                 return sums
         return None
 
-    def _receipt(self, folder: Path, sums: NDArray[np.float64]) -> list[object]:
+    def _receipt(self, folder: Path, sums: Sums) -> list[object]:
         return [folder.name, zlib.crc32(sums.data), digest_of(self.output.path / LABELS)]
 
-    def _write(self, store: Path, channels: list[Volume], sums: NDArray[np.float64]) -> None:
+    def _write(self, store: Path, channels: list[Volume], sums: Sums) -> None:
         volume, spacing_um = self.volume, self.table.spacing_um
         voxel = spacing_um or tuple(1 / across for across in self.table.diameter_voxels or (1, 1, 1))
         levels = plan_levels(volume.shape, as_lengths(voxel))
@@ -97,42 +98,36 @@ class Labelling:
             with replacing(store) as partial:
                 create_levels(replace(pyramid, folder=partial))
         if self.grower:
-            tiling = Tiling(volume.shape, levels[0].shard, levels[0].shard)
-            grow = functools.partial(_grow, self.grower, pyramid, self.runner.device)
-            own = volume.channel_index
-            self._add(sums, np.r_[:SHAPE_SUMS, _mean_sums(own)], self.readable, tiling, grow, store, "Labelling")
+            tiling, own = Tiling(volume.shape, levels[0].shard, levels[0].shard), volume.channel_index
+            grow = functools.partial(_grow_block, self.grower, pyramid, self.runner.device, own)
+            self._add(sums, self.readable, tiling, grow, store.parent, "Labelling")
             for index, channel in enumerate(channels):
                 if index != own:
                     with staged(self.runner, channel, store.parent, progress=self.progress) as readable:
-                        look = functools.partial(_look, pyramid)
-                        self._add(sums, _mean_sums(index), lambda: readable, tiling, look, store, f"Channel {index}")
+                        work = functools.partial(_measure_block, pyramid, index)
+                        self._add(sums, lambda: readable, tiling, work, store.parent, f"Channel {index}")
             write_coarser_levels(self.runner, [(pyramid, FrameGroup(((0, 0),), volume))])
         placement = Placement(spacing_um or (1.0, 1.0, 1.0), (bool(spacing_um),) * 3, volume.origin)
         write_group(store, multiscales(pyramid, placement, "nuclei", "nearest") | {"image-label": {}})
 
-    def _add(
-        self,
-        sums: NDArray[np.float64],
-        columns: NDArray[np.intp],
-        volume: Callable[[], Volume],
-        tiling: Tiling,
-        work: Work,
-        store: Path,
-        title: str,
-    ) -> None:
-        saved = Checkpoint(store.parent, title, store.parent.name)
-        with contextlib.closing(map_blocks(self.runner, volume, tiling, work, lambda box: box, saved)) as done:
-            for arrays in _in_order(tiling, tracked(done, self.progress, title, tiling.block_count, " blocks")):
-                sums[arrays["ids"][:, None] - 1, columns] += arrays["sums"]
+    def _add(self, sums: Sums, volume: Callable[[], Volume], tiling: Tiling, work: Work, at: Path, step: str) -> None:
+        """Run ``work`` on every block, with a checkpoint in the folder ``at``, and add what it returns to ``sums``."""
+        checkpoint = Checkpoint(at, step, at.name)
+        with contextlib.closing(map_blocks(self.runner, volume, tiling, work, lambda box: box, checkpoint)) as done:
+            for arrays in _in_order(tiling, tracked(done, self.progress, step, tiling.block_count, " blocks")):
+                rows = arrays.pop("ids") - 1
+                for name, values in arrays.items():
+                    sums[name][rows] += values
 
 
 def drop_label_work(output: OutputFolder, keep: Path | None = None) -> None:
+    """Remove the work files of all labellings but ``keep``."""
     for folder in set(output.work.glob(f"{_PREFIX}*")) - {keep}:
         discard(folder)
 
 
 def _in_order(tiling: Tiling, done: Iterable[tuple[Box, Arrays, bool]]) -> Iterator[Arrays]:
-    """The last bits of a sum of floats depend on its order."""
+    """Yield the blocks' results in the tiling's order, since the last bits of a sum of floats depend on it."""
     early, blocks = {}, tiling.blocks()
     due = next(blocks)
     for box, arrays, _ in done:
@@ -142,30 +137,14 @@ def _in_order(tiling: Tiling, done: Iterable[tuple[Box, Arrays, bool]]) -> Itera
             due = next(blocks, due)
 
 
-def _grow(grower: LabelGrower, pyramid: Pyramid, device: Device, box: Box, read: Reader) -> Arrays:
+def _grow_block(grower: LabelGrower, pyramid: Pyramid, device: Device, channel: int, box: Box, read: Reader) -> Arrays:
     labels = grower.labels(get_backend(device), box)
     with shared_disk_errors(pyramid.folder):
         write_onward(pyramid, 0, (), box, labels)
-    return _sums(labels, box, read, pyramid.levels[0].shape)
+    return sum_block(labels, read(box) if labels.any() else labels, channel, box, pyramid.levels[0].shape)
 
 
-def _look(pyramid: Pyramid, box: Box, read: Reader) -> Arrays:
+def _measure_block(pyramid: Pyramid, channel: int, box: Box, read: Reader) -> Arrays:
     with shared_disk_errors(pyramid.folder):
         labels = np.asarray(zarr.open_array(pyramid.folder / "0", mode="r")[box.slices])
-    return _sums(labels, box, read, None)
-
-
-def _sums(labels: NDArray[np.uint32], box: Box, read: Reader, shape: Shape | None) -> Arrays:
-    return sum_up(labels, read(box) if labels.any() else labels, box, shape)
-
-
-def _mean_sums(channel: int) -> NDArray[np.intp]:
-    return SHAPE_SUMS + 2 * channel + np.arange(2)
-
-
-def _mean_names(channels: list[str | None]) -> list[str]:
-    words = [re.sub(r"\W+", "_", name or "").strip("_") for name in channels]
-    plain = len(set(words)) == len(words) and all(words)
-    return (
-        ["mean_intensity"] if len(words) == 1 else [f"mean_intensity_{w if plain else i}" for i, w in enumerate(words)]
-    )
+    return sum_block(labels, read(box) if labels.any() else labels, channel, box, None)

@@ -1,4 +1,4 @@
-"""From a label volume and the table of nuclei to a count, a volume and a density for each region.
+"""Assign nuclei to the regions of an atlas, and give each region's count, volume and density.
 
 The labels are stretched over the whole image. An image voxel belongs to the label voxel that holds its centre, and a
 nucleus to the image voxel that holds its own, so counts and volumes follow the same borders.
@@ -23,7 +23,7 @@ from bigcount.errors import BigcountError
 from bigcount.geometry import Box, Reader, Shape, as_shape, densities, nearest_voxels
 from bigcount.io.tables import Columns
 from bigcount.io.volume import Volume
-from bigcount.measuring.atlas import Names, find_runs, open_labels, read_names, require_few, require_fit, require_labels
+from bigcount.measuring.atlas import Names, find_runs, open_atlas, read_names, require_few, require_fit, require_labels
 from bigcount.progress import Bar, Progress
 from bigcount.text import show
 
@@ -36,6 +36,8 @@ logger = logging.getLogger("bigcount")
 
 @dataclass(frozen=True, eq=False)
 class Placed:
+    """The nuclei of a count, assigned to regions."""
+
     column: NDArray[Any]  #: the region of each row of the table, or 0
     rows: list[dict[str, Any]]  #: of ``regions.csv``, in order of id, with "unassigned" last
     summary: dict[str, Any]
@@ -47,6 +49,8 @@ class Placed:
 
 @dataclass(frozen=True, eq=False)
 class Regions:
+    """An open atlas or mask, with the names of its regions."""
+
     labels: Volume
     flat: bool  #: one mask stands for every plane
     names: dict[int, str]
@@ -57,24 +61,17 @@ class Regions:
             raise BigcountError(f"{self.labels.name} is the image itself; give --regions a label volume or a mask.")
         require_fit(self.labels, self.flat, volume)
 
-    def place(
-        self,
-        runner: Runner,
-        volume: Volume,
-        parts: Iterable[Columns],
-        *,
-        progress: Progress = False,
-    ) -> Placed:
-        """``parts`` have the columns z, y and x in voxels of the whole level, and follow each other along z."""
+    def place(self, runner: Runner, volume: Volume, parts: Iterable[Columns], *, progress: Progress = False) -> Placed:
+        """Assign nuclei to regions. ``parts`` have z, y and x in voxels of the whole level, and come in order of z."""
         labels, whole = self.labels, volume.levels[volume.level]
         shape = labels.shape[self.flat :]
         each = show(np.divide(whole[self.flat :], shape).tolist())
         logger.info("Regions   %s voxels, each %s of the image's%s", show(shape), each, ", in every plane" * self.flat)
         counted = Box.of(volume.shape).shift(volume.origin)
-        found = look_up(runner, labels, Overlay(labels.shape, whole, counted), parts, progress)
+        found = _look_up(runner, labels, _Overlay(labels.shape, whole, counted), parts, progress)
 
         ids = sorted(set(found.voxels) - {0})
-        require_labels(labels.name, len(ids), found.grain // (labels.shape[0] if self.flat else 1))
+        require_labels(labels.name, len(ids), found.run_totals // (labels.shape[0] if self.flat else 1))
         if not any(found.voxels[region] for region in ids):
             logger.warning("%s marks no region in what was counted, so every nucleus is unassigned.", labels.name)
         if self.names and (unnamed := [region for region in ids if not self.names.get(region)]):
@@ -100,11 +97,13 @@ def open_regions(labels: Any, names: Names | None = None) -> Regions:
     """Open a path, a URL or an array of ids, with a table or a mapping of their names."""
     if labels is None:
         raise BigcountError("--region-names needs the regions that it names; pass --regions too.")
-    return Regions(*open_labels(labels), {} if names is None else read_names(names))
+    return Regions(*open_atlas(labels), {} if names is None else read_names(names))
 
 
 @dataclass(frozen=True)
-class Overlay:
+class _Overlay:
+    """The grid of the labels, stretched over that of the image."""
+
     labels: Shape
     image: Shape
     counted: Box  #: in the image
@@ -127,11 +126,11 @@ class Overlay:
 
 
 @dataclass(frozen=True, eq=False)
-class Found:
+class _Totals:
     column: NDArray[Any]  #: the id of each nucleus
     nuclei: Counter[int]
     voxels: Counter[int]  #: of the counted image, for every id that was met
-    grain: NDArray[np.int64]  #: of all that was read
+    run_totals: NDArray[np.int64]  #: the runs and the voxels other than 0, in all that was read
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,14 +147,16 @@ class _Answer:
     ids: NDArray[np.uint64]
     voxels: NDArray[np.int64]  #: of each id
     owners: NDArray[Any]  #: for each voxel that was asked for, the place of its id
-    grain: NDArray[np.int64]
+    run_totals: NDArray[np.int64]
 
 
 _Question = tuple[Box, NDArray[Any]]  # a piece, and the sorted voxels in it that hold nuclei
 
 
-def look_up(runner: Runner, labels: Volume, overlay: Overlay, parts: Iterable[Columns], progress: Progress) -> Found:
-    """``parts`` come in order of z, so only the nuclei in one layer of pieces wait at a time."""
+def _look_up(
+    runner: Runner, labels: Volume, overlay: _Overlay, parts: Iterable[Columns], progress: Progress
+) -> _Totals:
+    """Find each nucleus's region. Only the nuclei in one layer of pieces wait at a time."""
     cell, area = _piece_shape(labels, overlay), overlay.to_read()
     waiting: dict[Box, list[_Waiting]] = defaultdict(list)
     coded: list[NDArray[np.uint16]] = []
@@ -175,7 +176,7 @@ def look_up(runner: Runner, labels: Volume, overlay: Overlay, parts: Iterable[Co
             yield (piece, asked), [piece]
 
     # Until the largest id is known, a nucleus has the number of its id in order of arrival.
-    codes, grain = {0: 0}, np.zeros(2, np.int64)
+    codes, run_totals = {0: 0}, np.zeros(2, np.int64)
     voxels: Counter[int] = Counter()
     answers = runner.map(labels, functools.partial(_answer, labels.name, overlay), questions())
     with Bar(progress, "Regions", area.size, unit=" voxels", unit_scale=True, delay=2) as bar:
@@ -184,14 +185,14 @@ def look_up(runner: Runner, labels: Volume, overlay: Overlay, parts: Iterable[Co
             known = np.array([codes.setdefault(each, len(codes)) for each in ids])
             require_few(labels.name, len(codes) - 1)
             voxels.update(dict(zip(ids, answer.voxels.tolist(), strict=True)))
-            grain += answer.grain
+            run_totals += answer.run_totals
             for each in waiting.pop(piece):
                 each.codes[each.rows] = known[answer.owners[asked.searchsorted(each.voxels)]]
             bar.advance(piece.size)
-    return Found(*_decode(coded, list(codes)), voxels, grain)
+    return _Totals(*_decode(coded, list(codes)), voxels, run_totals)
 
 
-def _piece_shape(labels: Volume, overlay: Overlay) -> Shape:
+def _piece_shape(labels: Volume, overlay: _Overlay) -> Shape:
     """Return whole chunks, in as thin a layer as they allow."""
     is_coarse = 8 * math.prod(overlay.labels) < math.prod(overlay.image)
     cell = list(map(min, labels.chunks, labels.shape))
@@ -214,7 +215,7 @@ def _by_piece(zyx: NDArray[np.int64], cell: Shape, area: Box) -> Iterator[tuple[
         yield box, rows, np.asarray(within, np.min_scalar_type(box.size))
 
 
-def _answer(name: str, overlay: Overlay, question: _Question, read: Reader) -> _Answer:
+def _answer(name: str, overlay: _Overlay, question: _Question, read: Reader) -> _Answer:
     box, asked = question
     runs = find_runs(name, read(box))
     z, y, x = np.unravel_index(runs.starts, box.shape)
@@ -222,7 +223,7 @@ def _answer(name: str, overlay: Overlay, question: _Question, read: Reader) -> _
     voxels = np.zeros(len(runs.ids), np.int64)
     np.add.at(voxels, runs.owners, np.diff(deep)[z] * np.diff(tall)[y] * (wide[x + runs.lengths] - wide[x]))
     owners = runs.owners[runs.starts.searchsorted(asked, "right") - 1]
-    return _Answer(runs.ids, voxels, owners.astype(np.min_scalar_type(len(runs.ids))), runs.grain())
+    return _Answer(runs.ids, voxels, owners.astype(np.min_scalar_type(len(runs.ids))), runs.run_totals())
 
 
 def _decode(coded: list[NDArray[np.uint16]], ids: list[int]) -> tuple[NDArray[Any], Counter[int]]:

@@ -1,4 +1,4 @@
-"""The overview of a batch."""
+"""Render the overview of a batch: its table, a heat map of each plate, and its time series."""
 
 import os
 import re
@@ -75,7 +75,7 @@ def _plates(rows: Sequence[Row]) -> list[dict[str, Any]]:
 
 
 def _plate(rows: list[Row]) -> dict[str, Any]:
-    """A well shows the mean of its fields, so that one with a field fewer does not look emptier."""
+    """Lay out a plate. A well shows the mean of its fields, so that one with a field fewer does not look emptier."""
     last = max((row["timepoint"] for row in rows if row["timepoint"] is not None), default=None)
     wells: dict[tuple[str, int], dict[str, Any]] = {}
     for (well,), fields in _group([row for row in rows if row["timepoint"] in (last, None)], "well").items():

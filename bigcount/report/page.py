@@ -1,4 +1,4 @@
-"""Turn a template into one HTML file that needs no other, and that may not use the network.
+"""Render a template as one HTML file that needs no other and may not use the network, and lay out its charts.
 
 A template extends ``base.html`` and fills its blocks ``title`` and ``body``, and if it likes ``style`` and ``script``.
 There, ``{{ asset("name.js") }}`` inlines a file from its own package. The script finds ``data`` as ``DATA``.
@@ -22,7 +22,6 @@ from numpy.typing import NDArray
 from bigcount.text import number
 
 _JPEG_QUALITY = 88
-
 _ACROSS, _UP = (58, 326), (172, 10)  # the plot's place in the view box of ``charts.html``
 _RAMP = np.array([(244, 248, 249), (178, 216, 222), (84, 162, 184), (23, 105, 138), (14, 46, 78)])
 
@@ -53,6 +52,8 @@ def _environment(package: str) -> jinja2.Environment:
 
 @dataclass(frozen=True)
 class Line:
+    """One curve of a chart."""
+
     name: str
     x: Sequence[float]
     y: Sequence[float]
@@ -60,7 +61,7 @@ class Line:
 
 @dataclass(frozen=True)
 class Axis:
-    """From values to places along one side of a chart."""
+    """One side of a chart. Calling it maps a value to its place."""
 
     label: str
     least: float
@@ -74,6 +75,7 @@ class Axis:
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
+        """The place and the text of each tick."""
         if self.most <= self.least:
             return [(self(self.least), number(self.least))]
         step = max(round_step((self.most - self.least) / 2.5), self.is_whole)
@@ -83,6 +85,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Chart:
+    """What ``charts.html`` draws as SVG."""
+
     x: Axis
     y: Axis
     bars: Sequence[tuple[float, float, int]] = ()  #: from, to and height
@@ -91,6 +95,7 @@ class Chart:
 
 
 def bar_chart(edges: Sequence[float], counts: Sequence[int], label: str) -> Chart:
+    """Lay out a histogram of nuclei, from n + 1 edges and n counts."""
     bars = list(zip(edges, edges[1:], counts, strict=False))
     return Chart(Axis(label, edges[0], edges[-1], _ACROSS), Axis("Nuclei", 0, 1.08 * max(counts), _UP, True), bars)
 
@@ -98,7 +103,7 @@ def bar_chart(edges: Sequence[float], counts: Sequence[int], label: str) -> Char
 def line_chart(
     lines: Sequence[Line], x_label: str, y_label: str, rule: float | None = None, *, whole: str = ""
 ) -> Chart:
-    """``whole`` names the axes, of x and y, that have only whole numbers."""
+    """Lay out some curves. ``whole`` names the axes, of x and y, that have only whole numbers."""
     x, y = [at for line in lines for at in line.x], [at for line in lines for at in line.y]
     across = Axis(x_label, min(x), max(x), _ACROSS, "x" in whole)
     return Chart(across, Axis(y_label, min(0, *y), max(0, 1.08 * max(y)), _UP, "y" in whole), (), lines, rule)

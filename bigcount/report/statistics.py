@@ -1,4 +1,4 @@
-"""What the report needs to know of the table, from two passes in bounded memory."""
+"""Sample and summarise the table of nuclei for the report, in two passes and bounded memory."""
 
 import math
 from dataclasses import dataclass
@@ -18,36 +18,45 @@ _SCORE_EDGES = (np.arange(0, 256, 5) + 0.5) / 255  # scores are whole 255ths
 
 
 @dataclass(frozen=True, eq=False)
-class Picks:
+class SampledRows:
+    """A few rows of the table."""
+
     sample: Columns  #: in random order
     doubtful: Columns  #: the least certain first
 
     @property
     def size_column(self) -> str:
+        """The name of the best measure of size that the table has."""
         return "equivalent_diameter" if "equivalent_diameter" in self.sample else "core_voxels"
 
 
 @dataclass(frozen=True, eq=False)
-class Tally:
+class Distributions:
+    """How all nuclei are spread in space, in size and in score."""
+
     cells: NDArray[np.int64]  #: nuclei in each cell of a grid over the volume
     histograms: dict[str, dict[str, Any]]  #: by column: ``edges`` and ``counts``
     near: list[Points]  #: for each box, the first ``MOST_MARKS`` nuclei in it
 
 
-def pick(parts: Parts, *, has_scores: bool) -> Picks:
+def sample_rows(parts: Parts, *, has_scores: bool) -> SampledRows:
+    """Return a random sample of the table, and its most doubtful rows."""
     sample, doubtful = TopRows(_SAMPLE), TopRows(_DOUBTFUL)
-    for part, lots in with_random_keys(parts):
-        sample.add(part, lots)
-        # Nuclei that a face cuts score low for that reason alone, so they come last. Lots only break ties.
+    for part, keys in with_random_keys(parts):
+        sample.add(part, keys)
+        # Nuclei that a face cuts score low for that reason alone, so they come last. Random keys only break ties.
         rank = part["score"] + 2 * part["touches_face"] if has_scores else part["core_voxels"]
-        doubtful.add(part, rank + lots / 1e4)
-    return Picks(sample.rows, doubtful.rows)
+        doubtful.add(part, rank + keys / 1e4)
+    return SampledRows(sample.rows, doubtful.rows)
 
 
-def tally(parts: Parts, picks: Picks, shape: Shape, origin: Shape, diameter: Lengths, boxes: list[Box]) -> Tally:
+def distributions(
+    parts: Parts, sampled: SampledRows, shape: Shape, origin: Shape, diameter: Lengths, boxes: list[Box]
+) -> Distributions:
+    """Bin all nuclei, and collect those in some ``boxes``. Positions are in voxels from ``origin``."""
     grid = np.clip(np.divide(shape, np.maximum(np.divide(diameter, 2), 1)), 1, _MOST_CELLS).astype(int)
     cells = np.zeros(math.prod(grid), np.int64)
-    edges = {"score": _SCORE_EDGES, picks.size_column: _edges(picks.sample[picks.size_column])}
+    edges = {"score": _SCORE_EDGES, sampled.size_column: _edges(sampled.sample[sampled.size_column])}
     counts = {name: np.zeros(len(at) - 1, np.int64) for name, at in edges.items()}
     near = [np.empty((0, 3)) for _ in boxes]
     for part in parts():
@@ -61,11 +70,11 @@ def tally(parts: Parts, picks: Picks, shape: Shape, origin: Shape, diameter: Len
             slab = points[slice(*depths.searchsorted(np.subtract(box.spans[0], 0.5)))]
             near[index] = np.r_[near[index], inside(slab, box)[: MOST_MARKS - len(near[index])]]
     histograms = {name: {"edges": at.tolist(), "counts": counts[name].tolist()} for name, at in edges.items()}
-    return Tally(cells.reshape(grid), histograms, near)
+    return Distributions(cells.reshape(grid), histograms, near)
 
 
 def _edges(sizes: NDArray[Any]) -> NDArray[np.float64]:
-    """Sizes come in steps, and bars that are no whole number of steps wide would make a comb."""
+    """Return a histogram's edges. Sizes come in steps, and bars of no whole number of steps would make a comb."""
     values = np.sort(sizes[np.isfinite(sizes)].astype(float))
     if not values.size:
         return np.array([0.0, 1.0])

@@ -1,4 +1,4 @@
-"""Gather all that the report shows of the voxels and the table. What it reads is bounded, whatever the volume."""
+"""Gather the pictures and numbers that the report shows. What is read is bounded, whatever the volume."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from bigcount.geometry import Box, Lengths, Reader, Shape, as_lengths
 from bigcount.io.ome_zarr import ContrastLimits
 from bigcount.io.volume import Volume
 from bigcount.report.page import image_url
-from bigcount.report.statistics import MOST_MARKS, Picks, pick, tally
+from bigcount.report.statistics import MOST_MARKS, SampledRows, distributions, sample_rows
 from bigcount.results.result import MethodInfo, Summary
 from bigcount.results.table import Parts, Points, inside, points_of
 
@@ -27,10 +27,9 @@ _CROPS, _CROP_DIAMETERS, _CROP_VOXELS = 3, 14, 2**23
 _PIXELS, _MOST_SLICES = 3 * 2**20, 15  # in all slices, at up to a byte each; and across one axis
 _CLOSE_UP_DIAMETERS, _CLOSE_UP_PIXELS = 3, 128
 _BANDS, _PROBES_PER_BAND, _PROBE_DIAMETERS, _PROBE_VOXELS = 12, 3, (1, 6, 6), 2**20
-_MOST_READINGS = 2000
+_MOST_MEASURED = 2000
 _USUAL_DIAMETER = 12.0
-
-READING = np.dtype([(name, float) for name in ("z", "nucleus", "background")])
+_BRIGHTNESS = np.dtype([(name, float) for name in ("z", "nucleus", "background")])
 _PLANE_SAMPLES = 48  # along y and x
 _STENCIL = np.array([(0, y, x) for y, x in itertools.product((-0.2, 0, 0.2), repeat=2)])  # diameters
 _STEP_SIGMAS = 0.954  # the median step between two voxels of Gaussian noise
@@ -42,25 +41,25 @@ def gather_pictures(
 ) -> dict[str, Any]:
     """Return the pictures and the numbers for ``render_report``, fit for JSON. Positions are in the counted box."""
     whole = Box.of(volume.shape)
-    picks = pick(parts, has_scores=method.has_scores)
-    diameter = _diameter(summary, picks)
-    sample, doubtful = (points_of(rows, volume.origin) for rows in (picks.sample, picks.doubtful))
+    sampled = sample_rows(parts, has_scores=method.has_scores)
+    diameter = _diameter(summary, sampled)
+    sample, doubtful = (points_of(rows, volume.origin) for rows in (sampled.sample, sampled.doubtful))
     is_small = whole.size <= _WHOLE_VOXELS and max(whole.shape) <= _LONGEST_SIDE and summary["count"] <= MOST_MARKS
-    places = [whole] if is_small else _crops(sample, diameter, volume.shape)
+    places = [whole] if is_small else _places(sample, diameter, volume.shape)
     probes = [whole] if is_small else _probes(sample, diameter, volume)
     # A nucleus that is centred just outside a place still shows in it.
     surroundings = [place.grow(math.ceil(max(diameter) * 0.75)) for place in places]
-    table = tally(parts, picks, volume.shape, volume.origin, diameter, surroundings + probes)
+    table = distributions(parts, sampled, volume.shape, volume.origin, diameter, surroundings + probes)
 
     positions = [_positions(place, len(places)) for place in places]
-    views = [Crop(place, functools.partial(slices, at)) for place, at in zip(places, positions, strict=True)]
+    views = [_Crop(place, functools.partial(_slices, at)) for place, at in zip(places, positions, strict=True)]
     close_ups = [[_close_up(point, axis, diameter, volume.shape) for axis in (0, 1)] for point in doubtful]
     meters = [
-        Crop(box, functools.partial(readings, box, points[:: len(points) // _MOST_READINGS + 1], diameter))
+        _Crop(box, functools.partial(_measure_brightness, box, points[:: len(points) // _MOST_MEASURED + 1], diameter))
         for box, points in zip(probes, table.near[len(places) :], strict=True)
     ]
-    small = [*meters, *(look for pair in close_ups for look in pair)]
-    seen = read_crops(runner, volume, [views + small] if is_small else [*zip(views), small[::2], small[1::2]])
+    small = [*meters, *(crop for pair in close_ups for crop in pair)]
+    seen = _read_crops(runner, volume, [views + small] if is_small else [*zip(views), small[::2], small[1::2]])
 
     window = functools.reduce(ContrastLimits.__or__, (ContrastLimits.of(seen[view][0]) for view in views))
     return {
@@ -72,21 +71,47 @@ def gather_pictures(
             for view, at, marks in zip(views, positions, table.near, strict=False)
         ],
         "gallery": [
-            {name: picks.doubtful[name][row].item() for name in ("id", "z", "y", "x", "score", "core_voxels")}
-            | {"tiles": _tiles(doubtful[row], pair, [seen[look] for look in pair])}
+            {name: sampled.doubtful[name][row].item() for name in ("id", "z", "y", "x", "score", "core_voxels")}
+            | {"tiles": _close_up_images(doubtful[row], pair, [seen[crop] for crop in pair])}
             for row, pair in enumerate(close_ups)
         ],
         "projections": [table.cells.sum(axis).tolist() for axis in (0, 1)],
         "histograms": table.histograms,
-        "brightness": _brightness(np.concatenate([np.empty(0, READING), *map(seen.__getitem__, meters)]), whole),
+        "brightness": _brightness(np.concatenate([np.empty(0, _BRIGHTNESS), *map(seen.__getitem__, meters)]), whole),
     }
 
 
-def _diameter(summary: dict[str, Any], picks: Picks) -> Lengths:
-    """``objects`` has none, but its cores are whole objects."""
+@dataclass(frozen=True, eq=False)
+class _Crop:
+    box: Box
+    take: Callable[[NDArray[Any]], Any]  #: reduces the box's voxels to something small
+
+
+def _read_crops(runner: Runner, volume: Volume, tasks: Sequence[Sequence[_Crop]]) -> dict[_Crop, Any]:
+    """Read and reduce crops, each list of them as one task."""
+    pieces = ((crops, _to_read(crops)) for crops in tasks if crops)
+    done = runner.map(volume, _take, pieces)
+    return {crop: result for crops, results in done for crop, result in zip(crops, results, strict=True)}
+
+
+def _to_read(crops: Sequence[_Crop]) -> list[Box]:
+    """Return the crops' boxes, or only the first if it holds all the others."""
+    first = crops[0].box
+    return [first] if all(first.hull(crop.box) == first for crop in crops) else [crop.box for crop in crops]
+
+
+def _take(crops: Sequence[_Crop], read: Reader) -> list[Any]:
+    if len(boxes := _to_read(crops)) > 1:
+        return [crop.take(read(crop.box)) for crop in crops]
+    voxels = read(boxes[0])
+    return [crop.take(voxels[crop.box.within(boxes[0])]) for crop in crops]
+
+
+def _diameter(summary: dict[str, Any], sampled: SampledRows) -> Lengths:
+    """Return the diameter in voxels. A method without one has whole objects for cores, which tell it."""
     if summary["diameter_voxels"]:
         return as_lengths(summary["diameter_voxels"])
-    sizes, spacing = picks.sample["core_voxels"], np.array(summary["spacing_um"] or (1, 1, 1))
+    sizes, spacing = sampled.sample["core_voxels"], np.array(summary["spacing_um"] or (1, 1, 1))
     across = np.cbrt(6 / np.pi * np.median(sizes)) if len(sizes) else _USUAL_DIAMETER
     return as_lengths(np.clip(across * np.cbrt(spacing.prod()) / spacing, 1, _LONGEST_SIDE / 4))
 
@@ -98,8 +123,8 @@ def _around(point: NDArray[Any], sides: NDArray[Any], shape: Shape, most: int) -
     return Box.around(np.rint(point), size, shape)
 
 
-def _crops(sample: Points, diameter: Lengths, shape: Shape) -> list[Box]:
-    """Around random nuclei, so that they show what is typical, and apart from each other."""
+def _places(sample: Points, diameter: Lengths, shape: Shape) -> list[Box]:
+    """Choose boxes to show: around random nuclei, so that they are typical, and apart from each other."""
     crops: list[Box] = []
     for point in sample[:64] if len(sample) else [np.divide(shape, 2)]:
         crop = _around(point, np.multiply(np.maximum(diameter, (1, 4, 4)), _CROP_DIAMETERS), shape, _CROP_VOXELS)
@@ -109,7 +134,7 @@ def _crops(sample: Points, diameter: Lengths, shape: Shape) -> list[Box]:
 
 
 def _probes(sample: Points, diameter: Lengths, volume: Volume) -> list[Box]:
-    """Around random nuclei at every depth. Each keeps to the chunks that its nucleus lies in."""
+    """Choose boxes to measure brightness in, around random nuclei at every depth and within their chunks."""
     bands, probes = _bands(sample[:, 0], volume.shape[0]), set()
     for band in range(_BANDS):
         for point in sample[bands == band][:_PROBES_PER_BAND]:
@@ -131,10 +156,10 @@ def _positions(place: Box, places: int) -> list[list[int]]:
     return [[(2 * i + 1) * side // (2 * n) for i in range(n)] for side, n in zip(place.shape, counts, strict=True)]
 
 
-def _close_up(point: NDArray[Any], axis: int, diameter: Lengths, shape: Shape) -> Crop:
+def _close_up(point: NDArray[Any], axis: int, diameter: Lengths, shape: Shape) -> _Crop:
     sides = np.multiply(diameter, _CLOSE_UP_DIAMETERS) + 2
     sides[axis] = 1
-    return Crop(_around(point, sides, shape, _LONGEST_SIDE**2), functools.partial(close_up, axis))
+    return _Crop(_around(point, sides, shape, _LONGEST_SIDE**2), functools.partial(_plane, axis))
 
 
 def _place(
@@ -161,20 +186,20 @@ def _place(
     }
 
 
-def _tiles(point: NDArray[Any], pair: list[Crop], planes: list[NDArray[Any]]) -> list[dict[str, Any]]:
-    """Each has its own contrast, since doubtful nuclei are often dim. ``start`` is measured from the detection."""
+def _close_up_images(point: NDArray[Any], pair: list[_Crop], planes: list[NDArray[Any]]) -> list[dict[str, Any]]:
+    """Encode a close-up in its own contrast, since doubtful nuclei are often dim. ``start`` is from the detection."""
     window = ContrastLimits.of(planes[0][None]) | ContrastLimits.of(planes[1][None])
     tiles = []
-    for axis, (look, plane) in enumerate(zip(pair, planes, strict=True)):
+    for axis, (crop, plane) in enumerate(zip(pair, planes, strict=True)):
         rows, columns = (math.ceil(side / _CLOSE_UP_PIXELS) for side in plane.shape)
         image = image_url(_grey(plane[rows // 2 :: rows, columns // 2 :: columns], window))
-        start = np.delete(look.box.start - point - 0.5, axis)
+        start = np.delete(crop.box.start - point - 0.5, axis)
         tiles.append({"image": image, "start": start.round(2).tolist(), "shape": list(plane.shape)})
     return tiles
 
 
 def _grey(values: NDArray[np.float32], window: ContrastLimits) -> NDArray[np.uint8]:
-    """The gamma lets dim nuclei show beside bright ones. NaN is black."""
+    """Map values to grey, with a gamma that lets dim nuclei show beside bright ones. NaN is black."""
     start, end = (window.start, window.end) if window.start < window.end else (window.least, window.most)
     if not start < end:
         return np.zeros(values.shape, np.uint8)
@@ -193,36 +218,23 @@ def _brightness(readings: NDArray[np.void], whole: Box) -> dict[str, Any] | None
     }
 
 
-@dataclass(frozen=True, eq=False)
-class Crop:
-    box: Box
-    take: Callable[[NDArray[Any]], Any]  #: reduces the box's voxels to something small
-
-
-def read_crops(runner: Runner, volume: Volume, tasks: Sequence[Sequence[Crop]]) -> dict[Crop, Any]:
-    """Run each list of looks as one task."""
-    pieces = ((looks, _to_read(looks)) for looks in tasks if looks)
-    done = runner.map(volume, _take, pieces)
-    return {look: result for looks, results in done for look, result in zip(looks, results, strict=True)}
-
-
-def slices(positions: Sequence[Sequence[int]], voxels: NDArray[Any]) -> list[NDArray[np.float32]]:
+def _slices(positions: Sequence[Sequence[int]], voxels: NDArray[Any]) -> list[NDArray[np.float32]]:
     """Return a stack of planes across each axis."""
     return [_floats(np.moveaxis(voxels, axis, 0)[list(at)]) for axis, at in enumerate(positions)]
 
 
-def close_up(axis: int, voxels: NDArray[Any]) -> NDArray[np.float32]:
+def _plane(axis: int, voxels: NDArray[Any]) -> NDArray[np.float32]:
     return _floats(voxels.squeeze(axis))
 
 
-def readings(box: Box, points: Points, diameter: Lengths, voxels: NDArray[Any]) -> NDArray[np.void]:
-    """Return a ``READING`` for each nucleus that has usable voxels."""
+def _measure_brightness(box: Box, points: Points, diameter: Lengths, voxels: NDArray[Any]) -> NDArray[np.void]:
+    """Return a ``_BRIGHTNESS`` for each nucleus that has usable voxels."""
     at = np.rint(points[:, None] - box.start + _STENCIL * diameter).astype(np.intp).clip(0, np.subtract(box.shape, 1))
     within = _floats(voxels[*np.moveaxis(at, -1, 0)])
     planes, plane_of = np.unique(at[:, 0, 0], return_inverse=True)
     rows, columns = (math.ceil(side / _PLANE_SAMPLES) for side in box.shape[1:])
     lines = _floats(voxels[:, ::rows][planes])
-    result = np.empty(len(points), READING)
+    result = np.empty(len(points), _BRIGHTNESS)
     result["z"], result["nucleus"] = points[:, 0], _quantile(within, 0.5)
     noise = _noise(lines[..., :-1:columns], lines[..., 1::columns])[plane_of]
     result["background"] = _quantile(lines[..., ::columns], 0.1)[plane_of] + _TENTH_SIGMAS * noise
@@ -230,34 +242,21 @@ def readings(box: Box, points: Points, diameter: Lengths, voxels: NDArray[Any]) 
 
 
 def _noise(left: NDArray[np.float32], right: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Of each plane, from the darker half of some pairs of neighbours, since in the other half edges add to it."""
+    """Estimate each plane's noise from the darker half of some pairs of neighbours. In the other, edges add to it."""
     sums = left + right
     steps = np.where(sums <= _quantile(sums, 0.5)[:, None, None], abs(left - right), np.float32("nan"))
     return np.asarray(np.nan_to_num(_quantile(steps, 0.5)) / _STEP_SIGMAS, np.float32)
 
 
-def _to_read(looks: Sequence[Crop]) -> list[Box]:
-    """A box that holds all the others is read alone."""
-    first = looks[0].box
-    return [first] if all(first.hull(look.box) == first for look in looks) else [look.box for look in looks]
-
-
-def _take(looks: Sequence[Crop], read: Reader) -> list[Any]:
-    if len(boxes := _to_read(looks)) > 1:
-        return [look.take(read(look.box)) for look in looks]
-    voxels = read(boxes[0])
-    return [look.take(voxels[look.box.within(boxes[0])]) for look in looks]
-
-
 def _floats(voxels: NDArray[Any]) -> NDArray[np.float32]:
-    """What is infinite, or too large to compute with, becomes NaN."""
+    """Convert to floats, with NaN for what is infinite or too large to compute with."""
     if voxels.dtype.kind == "f":
         voxels = np.where(is_usable(voxels), voxels, np.nan)
     return voxels.astype(np.float32)
 
 
 def _quantile(values: NDArray[np.float32], share: float) -> NDArray[np.float32]:
-    """Of each item along the first axis. Unlike ``nanquantile``, this is fast, and silent where all are NaN."""
+    """Return a quantile of each item along the first axis. Unlike ``nanquantile``, it is fast, and silent on NaN."""
     flat = values.reshape(len(values), math.prod(values.shape[1:]))
     ordered = np.sort(np.c_[flat, np.full(len(flat), np.nan, np.float32)])  # an item may be empty
     return np.asarray(ordered[np.arange(len(values)), (share * np.isfinite(ordered).sum(axis=1)).astype(np.intp)])

@@ -25,7 +25,7 @@ def render_report(
     regions: list[dict[str, Any]] | None = None,
 ) -> str:
     """Return ``report.html``, from what ``gather_pictures`` and ``sensitivity`` gave. The last region is unassigned."""
-    shape, origin = shape_of(summary), [start for start, _ in summary["box"]]
+    shape, origin = _counted_shape(summary), [start for start, _ in summary["box"]]
     frame = {"origin": origin, "unit": "µm" if summary["spacing_um"] else "voxels along x"}
     return render_page(
         "bigcount.report",
@@ -34,14 +34,14 @@ def render_report(
         **HELPERS,
         summary=summary,
         method=method,
-        unbiased=unbiased_of(summary),
+        unbiased=_unbiased(summary),
         pictures=pictures,
         shape=shape,
         is_cropped=pictures["places"][0]["shape"] != shape,
         title=title(summary["input"], summary["well"], summary["scene"], summary["timepoint"]),
-        density=density,
-        settings=settings(summary, method),
-        methods=methods_paragraph(summary, method, has_regions=bool(regions)),
+        density=_density,
+        settings=_settings(summary, method),
+        methods=_methods_paragraph(summary, method, has_regions=bool(regions)),
         maps=[_density_map(summary, np.array(cells)) for cells in pictures["projections"]],
         figures=list(_figures(summary, method, pictures, sensitivity)) if summary["count"] else [],
         regions=regions and _largest(regions[:-1]) + regions[-1:],
@@ -106,11 +106,11 @@ def _figures(
         )
 
 
-def shape_of(summary: Summary) -> list[int]:
+def _counted_shape(summary: Summary) -> list[int]:
     return [stop - start for start, stop in summary["box"]]
 
 
-def unbiased_of(summary: Summary) -> dict[str, Any] | None:
+def _unbiased(summary: Summary) -> dict[str, Any] | None:
     """Return the figures inside the guard zone, unless they show that the tissue does not fill the volume."""
     inner = summary.get("unbiased")
     is_filled = (
@@ -121,9 +121,9 @@ def unbiased_of(summary: Summary) -> dict[str, Any] | None:
     return inner if is_filled else None
 
 
-def settings(summary: Summary, method: MethodInfo) -> dict[str, str]:
+def _settings(summary: Summary, method: MethodInfo) -> dict[str, str]:
     spacing, model, levels = summary["spacing_um"], summary["model"], summary["intensity"]
-    is_part = shape_of(summary) != summary["shape"]
+    is_part = _counted_shape(summary) != summary["shape"]
     rows = {
         "Input": file_name(summary["input"]),
         "Channel": summary["channel"],
@@ -142,29 +142,29 @@ def settings(summary: Summary, method: MethodInfo) -> dict[str, str]:
     return {name: str(value) for name, value in rows.items() if value}
 
 
-def methods_paragraph(summary: Summary, method: MethodInfo, *, has_regions: bool) -> str:
-    spacing, unbiased = summary["spacing_um"], unbiased_of(summary)
+def _methods_paragraph(summary: Summary, method: MethodInfo, *, has_regions: bool) -> str:
+    spacing, unbiased = summary["spacing_um"], _unbiased(summary)
     sentences = [
         f"Nuclei were counted with bigcount {summary['versions']['bigcount']} in "
         + (f"channel {summary['channel']} of " if summary["channel"] else "")
-        + f"a volume of {show(shape_of(summary))} voxels (z, y, x)"
+        + f"a volume of {show(_counted_shape(summary))} voxels (z, y, x)"
         + (f", each {show(spacing)} µm" if spacing else "")
-        + (f", taken from a larger image at {_box(summary)}" if shape_of(summary) != summary["shape"] else "")
+        + (f", taken from a larger image at {_box(summary)}" if _counted_shape(summary) != summary["shape"] else "")
         + (f", at level {summary['level']} of the image pyramid" if summary["level"] else "")
         + ".",
         method.needs_diameter and f"The typical nucleus diameter was {_diameter(summary)}.",
         _detection(summary, method),
         summary.get("labels") and "Each detection was grown to a whole nucleus and measured.",
         has_regions and "Each nucleus was assigned to the region that holds its centre.",
-        f"The count was {number(summary['count'])}, or {density(summary)}.",
+        f"The count was {number(summary['count'])}, or {_density(summary)}.",
         unbiased
         and "To avoid edge bias, density was also taken from the nuclei centred inside a guard zone of one diameter, "
-        f"as in the optical disector: {number(unbiased['count'])} nuclei, or {density(unbiased)}.",
+        f"as in the optical disector: {number(unbiased['count'])} nuclei, or {_density(unbiased)}.",
     ]
     return " ".join(sentence for sentence in sentences if sentence)
 
 
-def density(counted: dict[str, Any]) -> str:
+def _density(counted: dict[str, Any]) -> str:
     if counted["density_per_mm3"] is None:
         return f"{number(counted['density_per_megavoxel'])} per million voxels"
     return f"{number(counted['density_per_mm3'])} per mm³"

@@ -11,11 +11,7 @@ import numpy as np
 
 from bigcount.errors import BigcountError
 from bigcount.geometry import nearest_voxels
-from bigcount.io.output import (
-    new_file,
-    require_new,
-    require_outside,
-)
+from bigcount.io.output import new_file, require_new, require_outside
 from bigcount.io.points import BRAINGLOBE_CELL, BRAINGLOBE_IMAGE, STACK_CHANNELS, STACK_PLANES
 from bigcount.io.tables import Columns, write_csv
 from bigcount.results.result import Result, load, load_stored
@@ -42,7 +38,7 @@ def export(
     to
         ``"napari"``, ``"fiji"`` or ``"brainglobe"``.
     out
-        The file to write. By default it lies in ``results``.
+        The file to write. By default it lies in the count's folder, so a result without one needs it.
     title
         Of the image's window in Fiji, which loads no markers under another. By default, the input's file name.
     single_stack
@@ -92,7 +88,7 @@ def _napari_parts(result: Result) -> Iterator[Columns]:
 
 
 def _write_fiji(path: Path, result: Result, title: str | None, single_stack: bool) -> None:
-    """Cell Counter numbers the images of a hyperstack from 1: by channel, then by plane, then by time point."""
+    """Write Cell Counter's markers. It numbers a hyperstack's images from 1: by channel, plane and time point."""
     summary, planes = result.summary, result.summary["shape"][0]
     channel, channels = (0, 1) if single_stack else _find_channel(result)
     timepoint = 0 if single_stack else summary.get("timepoint") or 0
@@ -107,7 +103,6 @@ def _find_channel(result: Result) -> tuple[int, int]:
     """Return the counted channel's index and the number of channels, which only the input knows."""
     if (channel := result.summary.get("channel")) is None:
         return 0, 1
-
     try:
         volume = result.image
         return volume.channel_index, len(volume.all_channels())

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import json
 import os
+import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 Summary = dict[str, Any]
 _ESSENTIAL = ("count", "shape", "box", "spacing_um", "diameter_voxels")
+_BLOCKS = dict.fromkeys(("blocks", "blocks_reused", "block"))  # which a rerun may change, though never the answer
 _REGION_TYPES = {"id": int, "name": str, "count": int, "voxels": int}  # other columns are floats, or empty
 
 
@@ -62,6 +64,10 @@ class Result:
     _table: Table | None = None
     _regions: list[dict[str, Any]] | None = None
     _labels: zarr.Array[Any] | None = None
+    _absolute: Path | None = field(init=False)  # the path, for after a change of the working directory
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_absolute", self.path and self.path.absolute())
 
     def __repr__(self) -> str:
         return f"Result(count={self.count}{f', warnings={self.warnings}' if self.warnings else ''})"
@@ -100,7 +106,7 @@ class Result:
 
         if not self.summary.get("regions"):
             return None
-        return pd.DataFrame(self._regions or _read_regions(self.folder.path / REGIONS))
+        return pd.DataFrame(self._regions or _read_regions(self._stored(REGIONS)))
 
     @property
     def labels(self) -> da.Array | None:
@@ -109,7 +115,7 @@ class Result:
 
         if not self.summary.get("labels"):
             return None
-        labels = open_labels_array(self.folder.path / LABELS) if self._labels is None else self._labels
+        labels = self._labels if self._labels is not None and not self.path else open_labels_array(self._stored(LABELS))
         lazy: da.Array = da.from_array(labels, labels.shards, name=False)
         return lazy
 
@@ -121,16 +127,16 @@ class Result:
     @property
     def folder(self) -> OutputFolder:
         """The output folder. A result that was never written has none, which is an error."""
-        if not self.path:
+        if not (self.path and self._absolute):
             raise BigcountError("This result is in no folder; count again, and give one with -o.")
-        return OutputFolder(self.path)
+        return OutputFolder(self.path if self.path.absolute() == self._absolute else self._absolute)
 
     def parts(self, *columns: str) -> Iterator[Columns]:
         """Yield some or all columns of the table as NumPy arrays, part by part, for one that is too large to hold."""
         if self._table is not None:
             yield from ({name: part[name] for name in columns or part} for part in self._table.parts())
             return
-        path, rows = self.folder.path / self.summary["table"], 0
+        path, rows = self._stored(self.summary["table"]), 0
         changed = BigcountError(f"{path} is missing or was edited; move it away, and run the same count again.")
         try:
             for part in read_parts(path, columns):
@@ -184,6 +190,13 @@ class Result:
             )
         return volume
 
+    def _stored(self, name: str) -> Path:
+        """Return one of the result's files, unless a later count has taken its folder."""
+        stored = load(self.folder.path)
+        if json.dumps(stored.summary | _BLOCKS) != json.dumps(self.summary | _BLOCKS):
+            raise _recounted(self)
+        return stored.folder.path / name
+
 
 def load(out: Result | str | os.PathLike[str]) -> Result:
     """Open the folder of a finished count. The table and the labels are read only when they are used.
@@ -214,13 +227,22 @@ def load(out: Result | str | os.PathLike[str]) -> Result:
 
 
 def load_stored(out: Result | str | os.PathLike[str]) -> Result:
-    """Do as ``load``, for code that adds to the folder: refuse a ``Result`` that its folder no longer holds."""
-    stored = load(os.fspath(out))
-    if isinstance(out, Result) and stored.summary | {"blocks_reused": 0} != out.summary | {"blocks_reused": 0}:
-        raise BigcountError(
-            f"{stored.path} now holds another count than this result; give that folder, or count again."
-        )
+    """Load a count for code that adds to its folder, and refuse a ``Result`` that the folder no longer holds."""
+    if not isinstance(out, Result):
+        return load(out)
+    stored = load(out._stored(SUMMARY).parent)
+    # Another image may give the very same summary.
+    if out._table is not None and _checksum(out) != _checksum(stored):
+        raise _recounted(out)
     return stored
+
+
+def _checksum(result: Result) -> int:
+    return functools.reduce(lambda crc, part: zlib.crc32(points_of(part, (0, 0, 0)).data, crc), result.parts(*"zyx"), 0)
+
+
+def _recounted(result: Result) -> BigcountError:
+    return BigcountError(f"{result.path} now holds another count than this result; give that folder, or count again.")
 
 
 def open_labels_array(store: Path) -> zarr.Array[Any]:

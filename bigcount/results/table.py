@@ -1,4 +1,4 @@
-"""The table of nuclei, which is held at 17 bytes a row and spelled out part by part; and samples of its rows."""
+"""The table of nuclei, which is held at 17 bytes a row and expanded part by part; and samples of its rows."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ Points = NDArray[np.float64]  #: (n, 3): z, y and x in the counted box
 
 @dataclass(frozen=True, eq=False)
 class Table:
+    """One row for each nucleus, with ids from 1 in order of z, y and x."""
+
     batches: list[NDArray[np.void]]  #: of ``ROW``, each sorted by z
     shape: Shape
     spacing_um: Lengths | None
@@ -42,7 +44,7 @@ class Table:
         done = 0
         for part in self._sorted(rows):
             span = slice(done, done := done + len(part))
-            columns = self._spell(part, span.start + 1)
+            columns = self._columns(part, span.start + 1)
             for extra in self.extras:
                 columns |= extra(span)
             yield columns
@@ -52,7 +54,7 @@ class Table:
         return replace(self, extras=(*self.extras, columns))
 
     def names(self) -> Iterator[NDArray[np.int64]]:
-        """Yield the cores' names in the same order."""
+        """Yield the cores' provisional ids in the order of ``parts``."""
         return (part["name"] for part in self._sorted(_PART_ROWS) if len(part))
 
     def unbiased(self) -> dict[str, Any] | None:
@@ -83,7 +85,7 @@ class Table:
             part = np.frombuffer(b"".join(piece.data for piece in pieces), pieces[0].dtype if pieces else ROW)
             yield _in_order(part)
 
-    def _spell(self, rows: NDArray[np.void], first: int) -> Columns:
+    def _columns(self, rows: NDArray[np.void], first: int) -> Columns:
         columns: dict[str, NDArray[Any]] = {"id": np.arange(first, first + len(rows))}
         touches = np.zeros(len(rows), bool)
         for axis, size, origin, across in zip(
@@ -129,17 +131,19 @@ def _pair(rows: NDArray[np.void], major: str, minor: str) -> NDArray[np.uint64]:
 
 
 def points_of(rows: Columns, origin: Shape) -> Points:
+    """Return the (n, 3) centres of some rows, in voxels from ``origin``."""
     return np.stack([rows[axis] - start for axis, start in zip("zyx", origin, strict=True)], axis=1, dtype=float)
 
 
 def inside(points: Points, box: Box) -> Points:
+    """Return those of (n, 3) points that lie in the voxels of a box."""
     for axis, (start, stop) in enumerate(box.spans):
         points = points[(points[:, axis] >= start - 0.5) & (points[:, axis] < stop - 0.5)]
     return points
 
 
 def with_random_keys(parts: Parts) -> Iterator[tuple[Columns, NDArray[np.float64]]]:
-    """Yield each part with a seeded random number from 0 to 1 for each row. The lowest lots are a fair sample."""
+    """Yield each part with a seeded random number from 0 to 1 for each row. The lowest are a fair sample."""
     rng = np.random.default_rng(0)
     return ((part, rng.random(len(part["id"]))) for part in parts())
 
@@ -152,6 +156,7 @@ class TopRows:
         self._keys, self._most = np.empty(0), most
 
     def add(self, part: Columns, keys: NDArray[np.float64]) -> None:
+        """Offer more rows, with a key for each."""
         new = np.flatnonzero(keys < (self._keys[-1] if len(self._keys) == self._most else np.inf))
         keys = np.r_[self._keys, keys[new]]
         order = keys.argsort()[: self._most]
