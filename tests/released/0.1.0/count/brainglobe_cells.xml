@@ -1,0 +1,47 @@
+<?xml version="1.0" encoding="UTF-8"?>
+<CellCounter_Marker_File>
+  <Image_Properties>
+    <Image_Filename>placeholder.tif</Image_Filename>
+  </Image_Properties>
+  <Marker_Data>
+    <Current_Type>0</Current_Type>
+    <Marker_Type>
+      <Type>2</Type>
+      <Name>Nuclei</Name>
+      <Marker><MarkerX>28</MarkerX><MarkerY>3</MarkerY><MarkerZ>0</MarkerZ></Marker>
+      <Marker><MarkerX>3</MarkerX><MarkerY>10</MarkerY><MarkerZ>0</MarkerZ></Marker>
+      <Marker><MarkerX>12</MarkerX><MarkerY>26</MarkerY><MarkerZ>0</MarkerZ></Marker>
+      <Marker><MarkerX>8</MarkerX><MarkerY>17</MarkerY><MarkerZ>0</MarkerZ></Marker>
+      <Marker><MarkerX>16</MarkerX><MarkerY>12</MarkerY><MarkerZ>0</MarkerZ></Marker>
+      <Marker><MarkerX>9</MarkerX><MarkerY>37</MarkerY><MarkerZ>1</MarkerZ></Marker>
+      <Marker><MarkerX>25</MarkerX><MarkerY>11</MarkerY><MarkerZ>2</MarkerZ></Marker>
+      <Marker><MarkerX>22</MarkerX><MarkerY>29</MarkerY><MarkerZ>4</MarkerZ></Marker>
+      <Marker><MarkerX>38</MarkerX><MarkerY>33</MarkerY><MarkerZ>4</MarkerZ></Marker>
+      <Marker><MarkerX>32</MarkerX><MarkerY>15</MarkerY><MarkerZ>5</MarkerZ></Marker>
+      <Marker><MarkerX>19</MarkerX><MarkerY>20</MarkerY><MarkerZ>5</MarkerZ></Marker>
+      <Marker><MarkerX>38</MarkerX><MarkerY>21</MarkerY><MarkerZ>6</MarkerZ></Marker>
+      <Marker><MarkerX>25</MarkerX><MarkerY>3</MarkerY><MarkerZ>8</MarkerZ></Marker>
+      <Marker><MarkerX>12</MarkerX><MarkerY>25</MarkerY><MarkerZ>8</MarkerZ></Marker>
+      <Marker><MarkerX>7</MarkerX><MarkerY>39</MarkerY><MarkerZ>10</MarkerZ></Marker>
+      <Marker><MarkerX>26</MarkerX><MarkerY>17</MarkerY><MarkerZ>12</MarkerZ></Marker>
+      <Marker><MarkerX>8</MarkerX><MarkerY>31</MarkerY><MarkerZ>12</MarkerZ></Marker>
+      <Marker><MarkerX>36</MarkerX><MarkerY>0</MarkerY><MarkerZ>13</MarkerZ></Marker>
+      <Marker><MarkerX>17</MarkerX><MarkerY>11</MarkerY><MarkerZ>13</MarkerZ></Marker>
+      <Marker><MarkerX>23</MarkerX><MarkerY>34</MarkerY><MarkerZ>13</MarkerZ></Marker>
+      <Marker><MarkerX>34</MarkerX><MarkerY>39</MarkerY><MarkerZ>13</MarkerZ></Marker>
+      <Marker><MarkerX>35</MarkerX><MarkerY>25</MarkerY><MarkerZ>14</MarkerZ></Marker>
+      <Marker><MarkerX>15</MarkerX><MarkerY>39</MarkerY><MarkerZ>15</MarkerZ></Marker>
+      <Marker><MarkerX>15</MarkerX><MarkerY>23</MarkerY><MarkerZ>16</MarkerZ></Marker>
+      <Marker><MarkerX>15</MarkerX><MarkerY>31</MarkerY><MarkerZ>16</MarkerZ></Marker>
+      <Marker><MarkerX>32</MarkerX><MarkerY>6</MarkerY><MarkerZ>18</MarkerZ></Marker>
+      <Marker><MarkerX>3</MarkerX><MarkerY>38</MarkerY><MarkerZ>18</MarkerZ></Marker>
+      <Marker><MarkerX>31</MarkerX><MarkerY>17</MarkerY><MarkerZ>19</MarkerZ></Marker>
+      <Marker><MarkerX>22</MarkerX><MarkerY>20</MarkerY><MarkerZ>19</MarkerZ></Marker>
+      <Marker><MarkerX>19</MarkerX><MarkerY>33</MarkerY><MarkerZ>22</MarkerZ></Marker>
+      <Marker><MarkerX>23</MarkerX><MarkerY>13</MarkerY><MarkerZ>23</MarkerZ></Marker>
+      <Marker><MarkerX>36</MarkerX><MarkerY>12</MarkerY><MarkerZ>23</MarkerZ></Marker>
+      <Marker><MarkerX>30</MarkerX><MarkerY>25</MarkerY><MarkerZ>23</MarkerZ></Marker>
+      <Marker><MarkerX>9</MarkerX><MarkerY>23</MarkerY><MarkerZ>23</MarkerZ></Marker>
+    </Marker_Type>
+  </Marker_Data>
+</CellCounter_Marker_File>
