@@ -61,7 +61,7 @@ class Line:
 
 @dataclass(frozen=True)
 class Axis:
-    """One side of a chart. Calling it maps a value to its place."""
+    """One side of a chart."""
 
     label: str
     least: float
@@ -70,6 +70,7 @@ class Axis:
     is_whole: bool = False  #: ticks are whole numbers
 
     def __call__(self, value: float) -> float:
+        """Return the place of a value in the view box."""
         share = (value - self.least) / (self.most - self.least) if self.most > self.least else 0.5
         return round(self.ends[0] + share * (self.ends[1] - self.ends[0]), 1)
 
