@@ -15,6 +15,7 @@ from .io.sources import Description as Description
 from .io.sources import describe as describe
 from .io.sources import open_volume as open_volume
 from .io.volume import Volume as Volume
+from .networks.model import ModelConfig as ModelConfig
 from .registration.applying import warp as warp
 from .registration.mapping import map_points as map_points
 from .registration.pipeline import Registration as Registration
@@ -27,7 +28,8 @@ from .training.adapt import adapt as adapt
 from .training.counter import train_counter as train_counter
 from .training.recipe import CycleRecipe as CycleRecipe
 from .training.recipe import Recipe as Recipe
+from .training.recipe import TrainingOptions as TrainingOptions
 from .training.spcyclegan import train_spcyclegan as train_spcyclegan
-from .training.synth import synthesise as synthesise
+from .training.synthesise import synthesise as synthesise
 
 __version__: str

@@ -1,1 +1,1 @@
-"""The networks of the counting GAN, and their weight files."""
+"""The networks of both GANs, their weight files, and the code that runs a counter."""

@@ -21,19 +21,20 @@ from bigcount.networks.layers import CELL, HEADS, INPUT_UNIT, INPUT_ZERO, LayerS
 from bigcount.networks.model import INTEGER, Model, ModelConfig, write_tensors
 
 Maps = dict[str, Tensor]  #: for each head, (n, z, y, x, channels) on that head's grid
+Network = TypeVar("Network", bound=nn.Module)
 
 
 class VotingGenerator(nn.Module):
-    """Maps (n, z, y, x) bytes from ``counting.lighting`` to ``Maps``. Sides are whole cells."""
+    """The shipped generator: (n, z, y, x) bytes from ``counting.lighting`` to ``Maps``. Sides are whole cells."""
 
     def __init__(self, layers: list[LayerShape]) -> None:
         super().__init__()
         self.shapes = layers
         self.layers = nn.ModuleList(
-            unit(inputs, layer.width, layer.kernel, dilation=layer.dilation)
+            _convolution(inputs, layer.width, layer.kernel, dilation=layer.dilation)
             for inputs, layer in zip(input_widths(layers), layers, strict=True)
         )
-        self.heads = nn.ModuleDict({name: linear(layers[-1].width, h.width, h.start) for name, h in HEADS.items()})
+        self.heads = nn.ModuleDict({name: _linear(layers[-1].width, h.width, h.start) for name, h in HEADS.items()})
 
     def forward(self, image: Tensor) -> Maps:
         last = self.activations(image)[-1].movedim(1, -1)
@@ -49,53 +50,16 @@ class VotingGenerator(nn.Module):
         return results
 
 
-Network = TypeVar("Network", bound=nn.Module)
-
-
-def channels_last(network: Network) -> Network:
-    return network.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload, no-any-return]
-
-
-def unit(inputs: int, outputs: int, kernel: int, *, stride: int = 1, dilation: int = 1) -> nn.Sequential:
-    """Return a convolution with batch normalisation and a ReLU."""
-    convolution = nn.Conv3d(inputs, outputs, kernel, stride, dilation * ((kernel - 1) // 2), dilation, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm3d(outputs), nn.ReLU(inplace=True))
-
-
-def linear(inputs: int, outputs: int, bias: float) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
-    nn.init.constant_(layer.bias, bias)
-    return layer
-
-
-def fold(image: Tensor, side: int) -> Tensor:
-    """Move each cube of ``side`` voxels into channels: (n, z, y, x, c) to (n, z/side, y/side, x/side, side³ c)."""
-    n, z, y, x, _ = image.shape
-    cubes = image.reshape(n, z // side, side, y // side, side, x // side, -1)
-    return cubes.permute(0, 1, 3, 5, 2, 4, 6).flatten(4)
-
-
-def unfold(cells: Tensor, side: int) -> Tensor:
-    """Undo ``fold``."""
-    n, z, y, x, _ = cells.shape
-    cubes = cells.reshape(n, z, y, x, side, side, -1).permute(0, 1, 4, 2, 5, 3, 6)
-    return cubes.reshape(n, side * z, side * y, side * x, -1)
-
-
 class DistanceGenerator(nn.Module):
-    """Maps (n, z, y, x) to the logits of a distance map of that shape or, once ``for_tiles``, less the halo."""
+    """A generator from (n, z, y, x) floats to the logits of a distance map, and no other head."""
 
-    def __init__(
-        self,
-    ) -> None:
-        super().__init__()
-        self.padded = True
+    padded = True
 
     def for_tiles(self) -> Self:
-        """Return a copy for inference, with batch normalisation folded in and no padding.
+        """Return a copy for inference, with batch normalisation folded in, whose output lacks the input's halo.
 
-        Each layer then computes only what the next one needs, and no output voxel can depend on anything outside
-        its tile.
+        Without padding, each layer computes only what the next one needs, and no output voxel can depend on anything
+        outside its tile.
         """
         network = copy.deepcopy(self).eval()
         network.padded = False
@@ -119,11 +83,13 @@ class FoldedGenerator(DistanceGenerator):
 
     def __init__(self, *, fine: int, coarse: int, depth: int) -> None:
         super().__init__()
-        self.encode = nn.Sequential(unit(8, fine, 2), unit(fine, fine, 3))
-        self.middle = nn.Sequential(unit(fine, coarse, 2, stride=2), *(unit(coarse, coarse, 3) for _ in range(depth)))
+        self.encode = nn.Sequential(_convolution(8, fine, 2), _convolution(fine, fine, 3))
+        self.middle = nn.Sequential(
+            _convolution(fine, coarse, 2, stride=2), *(_convolution(coarse, coarse, 3) for _ in range(depth))
+        )
         self.up = nn.Linear(coarse, 8 * fine)
-        self.decode = unit(fine, fine, 3)
-        self.head = linear(fine, 8, HEADS["distance"].start)
+        self.decode = _convolution(fine, fine, 3)
+        self.head = _linear(fine, 8, HEADS["distance"].start)
 
     def forward(self, image: Tensor) -> Maps:
         if self.padded:
@@ -137,12 +103,12 @@ class FoldedGenerator(DistanceGenerator):
 
 
 class PlainGenerator(DistanceGenerator):
-    """The paper's (figure 2a): ``depth`` 3³ convolutions of ``width`` channels at full resolution, then a head."""
+    """The paper's generator (figure 2a): ``depth`` 3³ convolutions of ``width`` channels, then a head."""
 
     def __init__(self, *, width: int, depth: int) -> None:
         super().__init__()
-        self.layers = nn.Sequential(*(unit(width if level else 1, width, 3) for level in range(depth)))
-        self.head = linear(width, 1, HEADS["distance"].start)
+        self.layers = nn.Sequential(*(_convolution(width if level else 1, width, 3) for level in range(depth)))
+        self.head = _linear(width, 1, HEADS["distance"].start)
 
     def forward(self, image: Tensor) -> Maps:
         return {"distance": self.head(self.layers(image[:, None]).movedim(1, -1))}
@@ -194,3 +160,34 @@ def save_model(
     """Write a weight file, with the tensors of the ``integers`` that were fitted to a generator that votes."""
     tensors = generator.state_dict() | {INTEGER + name: tensor for name, tensor in integers.items()}
     write_tensors(path, "model", tensors, {"settings": asdict(config), "recipe": recipe})
+
+
+def channels_last(network: Network) -> Network:
+    """Store the kernels of a network with their channels last, which makes 3D convolutions faster."""
+    return network.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload, no-any-return]
+
+
+def fold(image: Tensor, side: int) -> Tensor:
+    """Move each cube of ``side`` voxels into channels: (n, z, y, x, c) to (n, z/side, y/side, x/side, side³ c)."""
+    n, z, y, x, _ = image.shape
+    cubes = image.reshape(n, z // side, side, y // side, side, x // side, -1)
+    return cubes.permute(0, 1, 3, 5, 2, 4, 6).flatten(4)
+
+
+def unfold(cells: Tensor, side: int) -> Tensor:
+    """Undo ``fold``: (n, z, y, x, side³ c) to (n, side z, side y, side x, c)."""
+    n, z, y, x, _ = cells.shape
+    cubes = cells.reshape(n, z, y, x, side, side, -1).permute(0, 1, 4, 2, 5, 3, 6)
+    return cubes.reshape(n, side * z, side * y, side * x, -1)
+
+
+def _convolution(inputs: int, outputs: int, kernel: int, *, stride: int = 1, dilation: int = 1) -> nn.Sequential:
+    """Return a convolution with batch normalisation and a ReLU."""
+    convolution = nn.Conv3d(inputs, outputs, kernel, stride, dilation * ((kernel - 1) // 2), dilation, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm3d(outputs), nn.ReLU(inplace=True))
+
+
+def _linear(inputs: int, outputs: int, bias: float) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.constant_(layer.bias, bias)
+    return layer

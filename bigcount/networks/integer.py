@@ -46,6 +46,7 @@ class Layer:
         return self.in_integers(cells) if cells.is_cpu and has_integer_kernels() else self.in_floats(cells)
 
     def in_integers(self, cells: Tensor) -> Tensor:
+        """Convolve with oneDNN's int8 kernels, which torch offers only as private operators."""
         result: Tensor = torch.ops.onednn.qconv_pointwise(
             cells[None].movedim(-1, 1), 1.0, 0, *self._packed, self._bias, *self._steps, 1.0, 0, torch.uint8,
             "none", [], "",
@@ -53,10 +54,12 @@ class Layer:
         return result[0].movedim(0, -1)
 
     def in_floats(self, cells: Tensor) -> Tensor:
+        """Convolve in float32, on any device, with the same bytes as the result."""
         result = functional.conv3d(cells[None].movedim(-1, 1).float(), self._kernel, self._bias, *self._steps)
         return result[0].movedim(0, -1).round_().clamp_(0, 255).to(torch.uint8)
 
     def to(self, device: torch.device) -> Layer:
+        """Return a copy on a device."""
         layer = replace(self, **{name: getattr(self, name).to(device) for name in INTEGER_PARTS})
         _ = layer._kernel, layer._bias  # now, and not on the stream of whichever thread comes first
         return layer
@@ -88,7 +91,7 @@ class Held:
     box: Box
 
     def cut(self, box: Box) -> Tensor:
-        """Return any box of the grid."""
+        """Return the values of any box of the grid, padded with zeros."""
         if (known := box.intersect(self.box)) == box:
             return self.values[box.within(self.box)]
         values = self.values.new_zeros(box.shape + self.values.shape[3:])
@@ -99,7 +102,7 @@ class Held:
 
 @dataclass(frozen=True, eq=False)
 class IntegerGenerator:
-    """The layers and heads of a ``VotingGenerator``."""
+    """The layers and heads of a ``VotingGenerator``, in 8-bit integers."""
 
     shapes: list[LayerShape]
     layers: dict[str, Layer]  #: by number from 1, and the heads by name
@@ -118,6 +121,7 @@ class IntegerGenerator:
         return {f"{name}.{part}": getattr(layer, part) for name, layer in self.layers.items() for part in INTEGER_PARTS}
 
     def to(self, device: torch.device) -> IntegerGenerator:
+        """Return a copy on a device."""
         return replace(self, layers={name: layer.to(device) for name, layer in self.layers.items()})
 
     def __call__(self, image: Held, box: Box, shape: Shape, heads: Iterable[str]) -> dict[str, Tensor]:
@@ -153,7 +157,10 @@ def unfold_bytes(cells: Tensor) -> Tensor:
 
 @functools.cache
 def has_integer_kernels() -> bool:
-    """Off x86, oneDNN is missing or slow. And torch may change these operators, so they are tried first."""
+    """Tell whether oneDNN's int8 convolution is there, and gives the same bytes as float32.
+
+    Off x86 it is missing or slow, and torch may change its private operators.
+    """
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return False
     cells = (torch.arange(6**3 * 16) * 7 % 256).to(torch.uint8).view(6, 6, 6, 16)

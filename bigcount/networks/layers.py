@@ -24,7 +24,7 @@ class LayerShape(NamedTuple):
 
     @property
     def reach(self) -> int:
-        """The cells that it looks beyond its own, to each side."""
+        """How many cells the layer looks beyond its own, to each side."""
         return self.dilation * ((self.kernel - 1) // 2)
 
 
@@ -39,6 +39,7 @@ class Head(NamedTuple):
 
     @property
     def width(self) -> int:
+        """The head's channels for one cell."""
         return self.samples**3 * self.channels
 
 
@@ -53,7 +54,7 @@ HEADS = {
 
 
 def layers_of(width: int, last_width: int) -> list[LayerShape]:
-    """List the layers. The first sees each cell with half a cell around it."""
+    """List the layers of a voting generator. The first sees each cell with half a cell around it."""
     quarter = max(width // 4, 1)
     return [
         LayerShape((0,), 5 * quarter, 2),
@@ -83,5 +84,5 @@ def in_cells(box: Box) -> Box:
 
 
 def in_voxels(cells: Box) -> Box:
-    """Undo ``in_cells``."""
+    """Return a box of cells with the voxel as its unit."""
     return Box(as_shape(at * CELL for at in cells.start), as_shape(at * CELL for at in cells.stop))

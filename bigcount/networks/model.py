@@ -30,14 +30,15 @@ INTEGER = "integer."  #: what the names of the integer layers' tensors begin wit
 INTEGER_PARTS = {"weights": "int8", "factors": "float32", "offsets": "int32"}  #: of each such layer
 _BRIGHTEST = 30  # times a nucleus; the model sees all that is brighter as this
 SATURATED = math.log(1 + 5 * _BRIGHTEST, 6) - 1e-4  #: and that as a little over this level
-
-
 Tensors = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """A generator's size, and how to read its distance map."""
+    """A generator's kind and size, and how to read its distance map. The defaults are the shipped model's.
+
+    ``train_counter`` takes one as ``settings``, and the weight file keeps it.
+    """
 
     network: Literal["voting", "folded", "plain"] = "voting"
     fine: int = 32  #: channels of the first layers
@@ -53,7 +54,7 @@ class ModelConfig:
         sizes = 1 <= self.fine <= 1024 and 1 <= self.coarse <= 1024 and 1 <= self.depth <= 16
         cores = 0 < self.threshold < 1 and 1 <= self.ceiling <= 256 and self.min_core >= 1 and self.min_rise >= 0
         if not (self.network in ("voting", "folded", "plain") and sizes and cores and 2 <= self.diameter <= 64):
-            raise ValueError("settings out of range")
+            raise BigcountError(f"{self} is out of range; give a known network, sizes from 1 and a threshold below 1.")
 
     @property
     def votes(self) -> bool:
@@ -62,7 +63,7 @@ class ModelConfig:
 
     @property
     def layers(self) -> list[LayerShape]:
-        """Those of a generator that votes."""
+        """The layers of a generator that votes."""
         return layers_of(self.fine, self.coarse)
 
     @property
@@ -134,7 +135,7 @@ def load_model(path: Path = SHIPPED) -> Model:
             from bigcount.networks.counting_gan import load_generator
 
             load_generator(model)
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (BigcountError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise not_usable(path, "model") from error
     return model
 
@@ -143,10 +144,11 @@ def _check_integers(model: Model) -> None:
     for name, (shape, inputs) in integer_layers(model.config.layers).items():
         parts = [model.tensors[f"{INTEGER}{name}.{part}"] for part in INTEGER_PARTS]
         sizes = [(shape.width, inputs, *[shape.kernel] * 3), (shape.width,), (shape.width,)]
-        fits = [(part.shape, part.dtype.name) for part in parts] == list(
-            zip(sizes, INTEGER_PARTS.values(), strict=True)
-        )
-        if not fits or abs(parts[0].astype(int)).max() > LARGEST_WEIGHT:
+        found = [(part.shape, part.dtype.name) for part in parts]
+        if (
+            found != list(zip(sizes, INTEGER_PARTS.values(), strict=True))
+            or abs(parts[0].astype(int)).max() > LARGEST_WEIGHT
+        ):
             raise ValueError(f"integer layer {name} does not fit")
 
 

@@ -13,6 +13,8 @@ from torch.nn import functional
 
 @dataclass(frozen=True)
 class Size:
+    """The size of a SpCycleGAN's networks and of their batches."""
+
     width: int  #: channels in the first layer of every network
     blocks: int  #: residual blocks in a generator
     strides: int  #: halvings in a discriminator

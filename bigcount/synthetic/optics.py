@@ -62,7 +62,7 @@ class Optics:
 
     @classmethod
     def random(cls, rng: np.random.Generator, diameter: float, *, overview: bool = False) -> Optics:
-        """Draw a microscope; for an ``overview``, one in which a nucleus is only a few voxels."""
+        """Draw a microscope for nuclei of ``diameter`` voxels. In an ``overview`` they span only a few voxels."""
         across = rng.uniform(3.5, diameter) if rng.random() < 0.1 else diameter
         across = rng.uniform(3, 6) if overview else across
         planes = log_uniform(rng, 1.8, across) if overview or rng.random() < 0.55 else across
@@ -104,9 +104,9 @@ class Optics:
 
 
 def photograph(rng: np.random.Generator, dye: Field, diameter: float, optics: Optics, trim: int = 0) -> Field:
-    """Return the image at the microscope's own sampling, which is where its noise arises.
+    """Image a field of dye, with blur and noise, at the microscope's own sampling.
 
-    It leaves out ``trim`` voxels at each face, whose light still reaches it.
+    The image leaves out ``trim`` voxels at each face, whose light still reaches it.
     """
     shape = as_shape(dye.shape)
     samples = as_shape(max(round((size - 2 * trim) / step), 1) for size, step in zip(shape, optics.step, strict=True))
@@ -145,7 +145,7 @@ def _shade(rng: np.random.Generator, image: Field, across: NDArray[np.float64], 
 
 
 def _process(rng: np.random.Generator, image: Field, across: NDArray[np.float64], optics: Optics) -> Field:
-    """Do to an image what software does before it is counted."""
+    """Apply what acquisition software does: filters, saturation, deconvolution, masks and lost planes."""
     if optics.smoothing:
         image = blur(image, [0, optics.smoothing, optics.smoothing])
     image = np.minimum(image, optics.saturation)

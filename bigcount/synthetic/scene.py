@@ -1,4 +1,4 @@
-"""A whole simulated volume with its truth."""
+"""Simulate a whole volume with its truth."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,23 +6,87 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from bigcount.geometry import Shape
+from bigcount.errors import BigcountError
+from bigcount.geometry import Shape, as_shape, per_axis
 from bigcount.synthetic.fields import Field, log_uniform, sometimes
+from bigcount.synthetic.nuclei import Packing, draw, place
 from bigcount.synthetic.optics import Optics, photograph
-from bigcount.synthetic.placement import Packing, place
-from bigcount.synthetic.shapes import draw
 from bigcount.synthetic.stain import Stain, stain
 
 
 @dataclass(frozen=True)
 class Scene:
-    image: Field  #: at the microscope's sampling; the background is near 0 and a nucleus near 1
-    distance: Field  #: on the simulated grid; 1 at a nucleus's centre, 0 from its surface outward
-    labels: NDArray[np.int32]  #: on the simulated grid
-    centres: NDArray[np.float64]  #: (n, 3) on the simulated grid, of the nuclei centred in the volume
+    """A simulated volume and its truth.
+
+    Attributes
+    ----------
+    image
+        (z, y, x) float32 at the microscope's sampling. The background is near 0 and a nucleus near 1.
+    distance
+        (z, y, x) float32 on the simulated grid: 1 at a nucleus's centre, and 0 from its surface outward.
+    labels
+        (z, y, x) int32 on the simulated grid, with 0 for the background. Nuclei cut by a face have labels too.
+    centres
+        (n, 3) positions in voxels of the simulated grid, of the n nuclei that are centred in the volume.
+    """
+
+    image: Field
+    distance: Field
+    labels: NDArray[np.int32]
+    centres: NDArray[np.float64]
 
     def as_uint16(self) -> NDArray[np.uint16]:
+        """Return the image as a camera would store it, with a background of 400 and nuclei near 1,900."""
         return as_uint16(self.image)
+
+
+def simulate(
+    rng: np.random.Generator | int,
+    shape: Shape,
+    diameter: float,
+    *,
+    packing: Packing = Packing(),
+    look: Stain = Stain(),
+    optics: Optics = Optics(),
+    margin: float | None = None,
+) -> Scene:
+    """Simulate a fluorescence volume whose nuclei are known. It takes about 100 bytes of memory a voxel.
+
+    Parameters
+    ----------
+    rng
+        A seed, or a NumPy generator.
+    shape
+        (z, y, x) of the simulated grid, whose voxels are cubes. The image has it too, unless ``optics`` has a ``step``.
+    diameter
+        The width of a typical nucleus, in voxels.
+    packing, look, optics
+        How the nuclei lie, how they are stained, and the microscope. By default, dense tissue under a good confocal.
+    margin
+        If given, all centres lie this many voxels inside the faces, so that the true count is beyond dispute.
+
+    Returns
+    -------
+    Scene
+        The image, with the true labels, distance map and centres.
+
+    Examples
+    --------
+    >>> scene = simulate(0, (32, 48, 48), diameter=10)
+    >>> scene.as_uint16().shape, scene.centres.shape[1]
+    ((32, 48, 48), 3)
+    """
+    rng, shape = np.random.default_rng(rng), as_shape(per_axis("--shape", shape))
+    if not 0 < diameter < math.inf:
+        raise BigcountError(f"--diameter must be a positive number of voxels, not {diameter}.")
+    ellipsoids = place(rng, shape, diameter, packing)
+    inside = ellipsoids.inside(shape, margin or 0)
+    centres = ellipsoids.centres[inside]
+    if margin is not None:
+        ellipsoids = ellipsoids[inside]
+    nuclei = draw(rng, shape, diameter, ellipsoids, packing)
+    image = photograph(rng, stain(rng, nuclei, diameter, look), diameter, optics)
+    return Scene(image, np.maximum(nuclei.depth, 0), nuclei.labels(), centres)
 
 
 def as_uint16(image: Field) -> NDArray[np.uint16]:
@@ -31,7 +95,7 @@ def as_uint16(image: Field) -> NDArray[np.uint16]:
 
 
 def random_specimen(rng: np.random.Generator, diameter: float) -> tuple[Packing, Stain, Optics]:
-    """Draw from all that the shipped counter is trained on."""
+    """Draw a packing, a stain and a microscope from the range that the shipped counter is trained on."""
     packing, look = Packing.random(rng), Stain.random(rng)
     kind = rng.random()
     cleared = kind < 0.12
@@ -70,33 +134,3 @@ def random_specimen(rng: np.random.Generator, diameter: float) -> tuple[Packing,
     if is_blurred and packing.second_aspect > 1 and rng.random() < 0.7:
         return random_specimen(rng, diameter)
     return packing, look, optics
-
-
-def simulate(
-    rng: np.random.Generator,
-    shape: Shape,
-    diameter: float,
-    *,
-    packing: Packing = Packing(),
-    look: Stain = Stain(),
-    optics: Optics = Optics(),
-    margin: float | None = None,
-) -> Scene:
-    """Simulate nuclei of ``diameter`` voxels on an isotropic grid. It takes about 100 bytes a voxel.
-
-    With a ``margin``, all centres lie that many voxels inside the faces, so the true count is beyond dispute.
-
-    Examples
-    --------
-    >>> scene = simulate(np.random.default_rng(0), (32, 48, 48), 10)
-    >>> scene.image.shape
-    (32, 48, 48)
-    """
-    ellipsoids = place(rng, shape, diameter, packing)
-    inside = ellipsoids.inside(shape, margin or 0)
-    centres = ellipsoids.centres[inside]
-    if margin is not None:
-        ellipsoids = ellipsoids[inside]
-    nuclei = draw(rng, shape, diameter, ellipsoids, packing)
-    image = photograph(rng, stain(rng, nuclei, diameter, look), diameter, optics)
-    return Scene(image, np.maximum(nuclei.depth, 0), nuclei.labels(), centres)

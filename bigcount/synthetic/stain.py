@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bigcount.geometry import as_shape
-from bigcount.synthetic import clutter
+from bigcount.geometry import Shape, as_shape
 from bigcount.synthetic.fields import Field, blur, log_uniform, smooth_noise, sometimes, texture
-from bigcount.synthetic.shapes import Nuclei
+from bigcount.synthetic.nuclei import Nuclei
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,7 @@ class Stain:
 
     @classmethod
     def random(cls, rng: np.random.Generator) -> Stain:
+        """Draw a stain from the range that the shipped counter is trained on."""
         if rng.random() < 0.04:
             return cls(variation=rng.uniform(0, 0.2), speckle=0, cytoplasm=0, rim=-sometimes(rng, 0.4, 0.5, 1))
         return cls(
@@ -58,7 +58,7 @@ class Stain:
 
 
 def stain(rng: np.random.Generator, nuclei: Nuclei, diameter: float, look: Stain) -> Field:
-    """Return the density of dye."""
+    """Return the (z, y, x) density of dye in and around nuclei of ``diameter`` voxels."""
     shape = as_shape(nuclei.depth.shape)
     inside = np.clip(nuclei.depth * np.float32(diameter / 2) + 0.5, 0, 1)
     around = np.zeros(shape, np.float32)
@@ -69,18 +69,18 @@ def stain(rng: np.random.Generator, nuclei: Nuclei, diameter: float, look: Stain
         lumps = smooth_noise(rng, shape, diameter * rng.uniform(0.25, 0.5)) - rng.uniform(0.5, 1.8)
         around += look.ghosts * np.clip(3 * lumps, 0, 1)
     if look.sheets:
-        around += look.sheets * clutter.sheet(rng, shape, diameter, rng.uniform(0.04, 0.09))
+        around += look.sheets * _sheet(rng, shape, diameter, rng.uniform(0.04, 0.09))
     if look.fibres:
         width = rng.uniform(0.06, 0.16)
-        around += look.fibres * clutter.sheet(rng, shape, diameter, width) * clutter.sheet(rng, shape, diameter, width)
+        around += look.fibres * _sheet(rng, shape, diameter, width) * _sheet(rng, shape, diameter, width)
     if look.specks:
-        around += log_uniform(rng, 0.4, 3) * clutter.balls(rng, shape, diameter, look.specks, (0.06, 0.17))
+        around += log_uniform(rng, 0.4, 3) * _balls(rng, shape, diameter, look.specks, (0.06, 0.17))
     if look.bodies:
-        around += look.bodies * clutter.cell_bodies(rng, shape, diameter)
+        around += look.bodies * _cell_bodies(rng, shape, diameter)
     if look.debris:
-        around += look.debris * clutter.debris(rng, shape, diameter)
+        around += look.debris * _debris(rng, shape, diameter)
     if look.wedges:
-        around += look.wedges * clutter.wedges(rng, shape, diameter)
+        around += look.wedges * _wedges(rng, shape, diameter)
     dye: Field = around * (1 - inside) + inside * _chromatin(rng, nuclei, diameter, look)
     if look.autofluorescence:
         edge = smooth_noise(rng, shape, diameter * rng.uniform(1, 4)) + rng.uniform(0, 2)
@@ -119,4 +119,55 @@ def _chromatin(rng: np.random.Generator, nuclei: Nuclei, diameter: float, look: 
 
     field = np.zeros(shape, np.float32)
     field[near] = dye
+    return field
+
+
+# Clutter takes up dye and is no nucleus. In each of these fields it has a brightness of about 1.
+def _sheet(rng: np.random.Generator, shape: Shape, diameter: float, width: float) -> Field:
+    """Return a curved wall, ``width`` diameters thick: the zero level of a smooth field."""
+    sigma = diameter * rng.uniform(1, 3)
+    distance = smooth_noise(rng, shape, sigma) * (sigma / (width * diameter))
+    return np.exp(-np.minimum(distance**2 / 2, 20)) * texture(rng, shape, diameter / 2, 0.25)
+
+
+def _balls(
+    rng: np.random.Generator, shape: Shape, diameter: float, density: float, radii: tuple[float, float]
+) -> Field:
+    """Scatter ``density`` balls to the volume of one nucleus. Their radii, in diameters, lie within ``radii``."""
+    field = np.zeros(shape, np.float32)
+    for _ in range(rng.poisson(density * field.size / (0.52 * diameter**3))):
+        centre, radius = rng.random(3) * shape, diameter * log_uniform(rng, *radii)
+        box = tuple(
+            slice(max(int(c - radius), 0), min(int(c + radius) + 2, size))
+            for c, size in zip(centre, shape, strict=True)
+        )
+        z, y, x = (axis - c for axis, c in zip(np.ogrid[box], centre, strict=True))
+        ball = np.clip(radius + 0.5 - np.sqrt(z * z + y * y + x * x), 0, 1)
+        field[box] += log_uniform(rng, 0.5, 2) * ball
+    return field
+
+
+def _cell_bodies(rng: np.random.Generator, shape: Shape, diameter: float) -> Field:
+    """Return round cells, at least half as wide again as a nucleus, that glow throughout or around dark vacuoles."""
+    cells = _balls(rng, shape, diameter, log_uniform(rng, 0.005, 0.04), (0.75, 1.6))
+    vacuoles = np.clip(3 * (smooth_noise(rng, shape, diameter * rng.uniform(0.15, 0.35)) - rng.uniform(0, 2)), 0, 0.8)
+    field: Field = cells * (1 - vacuoles) * texture(rng, shape, diameter * rng.uniform(0.06, 0.2), rng.uniform(0, 0.5))
+    return field
+
+
+def _debris(rng: np.random.Generator, shape: Shape, diameter: float) -> Field:
+    """Return ragged heaps of grains, each grain under a third of a nucleus wide."""
+    heaps = smooth_noise(rng, shape, diameter * log_uniform(rng, 0.35, 1.2)) - rng.uniform(0.7, 2)
+    grains = smooth_noise(rng, shape, diameter * rng.uniform(0.06, 0.12)) - rng.uniform(0.3, 1.3)
+    field: Field = np.clip(4 * heaps, 0, 1) * (rng.uniform(0, 0.3) + np.clip(2 * grains, 0, 2.5))
+    return field
+
+
+def _wedges(rng: np.random.Generator, shape: Shape, diameter: float) -> Field:
+    """Return the three-cornered gaps between tubules. A tubule is where one of several smooth fields is highest."""
+    sigma = diameter * rng.uniform(1, 2.2)
+    fields = np.sort(np.stack([smooth_noise(rng, shape, sigma) for _ in range(5)], axis=-1))
+    gap = (fields[..., -1] - fields[..., -3]) * (sigma / diameter)
+    width = rng.uniform(0.2, 0.5) * texture(rng, shape, diameter * rng.uniform(0.4, 1), 0.35)
+    field: Field = np.clip((width - gap) * diameter, 0, 1) * texture(rng, shape, diameter / 4, 0.2)
     return field

@@ -23,14 +23,21 @@ from bigcount.io.sources import open_volume
 from bigcount.networks.counting_gan import Generator, load_generator, save_model
 from bigcount.networks.model import ModelConfig, load_model, read_tensors
 from bigcount.resample import regrid
-from bigcount.training.gan import CountingGan
-from bigcount.training.loop import Running, checkpoint_of, fit
-from bigcount.training.painter import KIND, Painter, nuclei_like
-from bigcount.training.patches import TRIM, Batches, Patch, random_patch, stack
-from bigcount.training.recipe import CycleRecipe, Recipe
-from bigcount.training.rounding import round_to_integers
-from bigcount.training.spcyclegan import choose_size, describe, learn_painter, require_room, subvolume_side
-from bigcount.training.subvolumes import pick_subvolumes
+from bigcount.training.counter import CountingGan
+from bigcount.training.datasets import TRIM, Batches, Patch, pick_subvolumes, random_patch, stack
+from bigcount.training.loop import checkpoint_path, fit
+from bigcount.training.quantise import quantise
+from bigcount.training.recipe import CycleRecipe, Recipe, TrainingOptions
+from bigcount.training.spcyclegan import (
+    KIND,
+    Painter,
+    choose_size,
+    identify_run,
+    learn_painter,
+    nuclei_like,
+    require_free_names,
+    subvolume_side,
+)
 
 _PAINTING, _PAIRING, _TUNING = 0.5, 0.06, 0.4  # shares of the time
 _TUNE = Recipe(steps=20_000, kernel_rate=0.003, adam_rate=0.001, frozen_from=0)
@@ -51,12 +58,26 @@ def adapt(
     seed: int = 0,
     size: str = "auto",
     device: str = "auto",
-    running: Running = Running(),
+    running: TrainingOptions = TrainingOptions(),
 ) -> None:
-    """Fine-tune the shipped counter to the look of ``source``, with no labels, in about ``minutes``.
+    """Fine-tune the shipped counter to the look of a volume, with no labels.
 
-    The SpCycleGAN, its loss curves and its samples stay beside ``out``. Called again after an interruption, it
-    goes on from its last checkpoint. ``diameter``, ``spacing`` and ``channel`` are those of ``bigcount.count``.
+    Called again after an interruption, it goes on from its last checkpoint.
+
+    Parameters
+    ----------
+    source
+        A path, a URL, an array or a ``Volume``.
+    out
+        The weight file to write, which ``count`` takes as ``model``. The SpCycleGAN and its plots stay beside it.
+    diameter, spacing, channel, device
+        As for ``count``.
+    minutes, seed
+        About how long to take, and the seed of all random choices.
+    size
+        Of the SpCycleGAN: ``"small"``, ``"published"``, or ``"auto"`` for the first on a CPU and the second on a GPU.
+    running
+        Worker processes, checkpoints and progress.
     """
     out, chosen, shipped = Path(out), choose_device(device), load_model()
     cycle = CycleRecipe(steps=_MOST_CYCLE_STEPS, minutes=minutes, seed=seed, size=size)
@@ -66,11 +87,11 @@ def adapt(
     require_new(out)
     painter_path = out.with_name(f"{out.name}.spcyclegan")
     if not painter_path.exists():
-        require_room(painter_path)
+        require_free_names(painter_path)
     sample = pick_subvolumes(
         volume, shipped, subvolume_side(cycle_size), diameter=diameter, spacing=spacing, progress=running.progress
     )
-    painted_by = describe(sample, cycle_size, cycle)
+    painted_by = identify_run(sample, cycle_size, cycle)
     if not painter_path.exists():
         learn_painter(sample, painter_path, cycle_size, cycle, chosen, running)
     elif read_tensors(painter_path, KIND)[1]["recipe"] != painted_by:
@@ -79,7 +100,8 @@ def adapt(
     rng, settings = np.random.default_rng([seed, 1]), shipped.config
     painted = _paint_pairs(rng, Painter.load(painter_path).to(chosen), _PAIRING * 60 * minutes)
     held_out = [painted[:_HELD_OUT], [random_patch(rng, _TUNE.side, settings.diameter) for _ in range(3 * _HELD_OUT)]]
-    before = np.array([_f1(load_generator(shipped), settings, pairs) for pairs in held_out])
+    untuned = load_generator(shipped)
+    before = np.array([_f1(untuned, settings, pairs) for pairs in held_out])
     if before[0] < _LEAST_F1:
         raise BigcountError(
             f"The SpCycleGAN does not paint nuclei where its masks have them (F1 {before[0]:.2f}), so no model was "
@@ -88,22 +110,22 @@ def adapt(
 
     logger.info("Tuning    the counter on %d painted pairs", len(painted) - _HELD_OUT)
     gan = CountingGan(settings, replace(_TUNE, seed=seed), chosen)
-    gan.generator.load_state_dict(load_generator(shipped).state_dict())
+    gan.generator.load_state_dict(untuned.state_dict())
     run = asdict(gan.recipe) | {"adapted_from": shipped.sha256, "spcyclegan": painted_by}
-    batches = _Mixed(painted[_HELD_OUT:], gan.recipe, settings)
-    fit(gan, batches, checkpoint_of(out), run, steps=_TUNE.steps, seconds=_TUNING * 60 * minutes, running=running)
+    batches = _MixedBatches(painted[_HELD_OUT:], gan.recipe, settings)
+    fit(gan, batches, checkpoint_path(out), run, steps=_TUNE.steps, seconds=_TUNING * 60 * minutes, running=running)
     after = np.array([_f1(gan.generator.cpu().eval(), settings, pairs) for pairs in held_out])
     for kind, old, new in zip(("painted", "simulated"), before, after, strict=True):
         logger.info("F1        %.3f before and %.3f after, on %s volumes that it did not train on", old, new, kind)
     if (after < before - _LARGEST_LOSS_OF_F1).any():
         raise BigcountError("Tuning made the counter worse, so no model was written; count with the shipped one.")
-    integer = round_to_integers(gan.generator, [batches], round(8 * minutes))
+    integer = quantise(gan.generator, [batches], round(8 * minutes))
     save_model(out, gan.generator, settings, run, integer.to_tensors() if integer else {})
-    checkpoint_of(out).unlink()
+    checkpoint_path(out).unlink()
 
 
 def _paint_pairs(rng: np.random.Generator, painter: Painter, seconds: float) -> list[Patch]:
-    """Return painted patches: as many as there is time for."""
+    """Paint as many patches as ``seconds`` allow."""
     specimen, deadline = painter.specimen, time.monotonic() + seconds
     shape, inner = (_TUNE.side + 2 * TRIM,) * 3, (slice(TRIM, -TRIM),) * 3
     # A painter knows only slices, so the microscope's spacing between them is added here.
@@ -113,12 +135,12 @@ def _paint_pairs(rng: np.random.Generator, painter: Painter, seconds: float) -> 
     while len(patches) < 2 * _HELD_OUT or (len(patches) < _MOST_PAIRS and time.monotonic() < deadline):
         nuclei = nuclei_like(rng, shape, specimen)
         image = regrid(painter.photograph(rng, nuclei, specimen.diameter)[planes], shape)[inner]
-        patches.append(Patch.of_drawn(image.copy(), nuclei, specimen.diameter, TRIM))
+        patches.append(Patch.from_nuclei(image.copy(), nuclei, specimen.diameter, TRIM))
     return patches
 
 
 @dataclass(frozen=True)
-class _Mixed(Dataset[list[Tensor]]):
+class _MixedBatches(Dataset[list[Tensor]]):
     """Batches that are half simulated, so that the counter keeps what a painter cannot teach it."""
 
     painted: list[Patch]

@@ -1,14 +1,21 @@
-"""What decides the outcome of a training run."""
+"""The options of a training run. They import no torch, so that the commands can show them at once."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from bigcount.errors import BigcountError
+from bigcount.progress import Progress
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The defaults made the shipped model."""
+    """What decides the outcome of ``train_counter``. The defaults made the shipped model.
+
+    Examples
+    --------
+    >>> Recipe(steps=2000, seed=1).batch
+    8
+    """
 
     steps: int = 30_000
     seed: int = 0
@@ -53,7 +60,7 @@ PRESETS = {
 
 @dataclass(frozen=True)
 class CycleRecipe:
-    """A run of SpCycleGAN. It ends after ``steps`` or ``minutes``, whichever comes first."""
+    """What decides the outcome of ``train_spcyclegan``. A run ends when ``steps`` or ``minutes`` are used up."""
 
     steps: int = 10_000
     minutes: float | None = None
@@ -68,3 +75,16 @@ class CycleRecipe:
             raise BigcountError("Training needs --steps of at least 1, and no negative --seed or --spatial-weight.")
         if self.minutes is not None and not 0 < self.minutes < 1e6:
             raise BigcountError(f"--minutes must be above 0 and under a million, not {self.minutes}.")
+
+
+@dataclass(frozen=True)
+class TrainingOptions:
+    """How a training run is carried out. None of it changes the weights that a number of steps gives."""
+
+    workers: int = 0  #: processes that prepare batches; with 0 this one does
+    checkpoint_every: int = 100  #: steps
+    progress: Progress = False  #: True for bars, or a function of a step's name, the work done and its total
+
+    def __post_init__(self) -> None:
+        if self.workers < 0 or self.checkpoint_every < 1:
+            raise BigcountError("Training needs a --checkpoint-every of at least 1, and no negative --workers.")

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+import bigcount
 from bigcount_cli import options
 from bigcount_cli.messages import progress
 
@@ -23,7 +24,5 @@ def adapt(source: str, out: Path, **others: Any) -> None:
     Count with the result by passing it as --model. After an interruption, the same command goes on from its
     checkpoint.
     """
-    from bigcount.training import adapt, loop
-
-    adapt.adapt(source, out, running=loop.Running(checkpoint_every=250, progress=progress()), **others)
+    bigcount.adapt(source, out, running=bigcount.TrainingOptions(checkpoint_every=250, progress=progress()), **others)
     click.echo(out)

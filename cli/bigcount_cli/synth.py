@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+import bigcount
 from bigcount_cli import options
 from bigcount_cli.messages import progress
 
@@ -22,7 +23,5 @@ from bigcount_cli.messages import progress
 @options.device
 def synth(out: Path, **others: Any) -> None:
     """Make volumes of ellipsoids with their images, distance maps and labels, as zarr."""
-    from bigcount.training.synth import synthesise
-
-    counts = synthesise(out, progress=progress(), **others)
+    counts = bigcount.synthesise(out, progress=progress(), **others)
     click.echo(f"{sum(counts)} nuclei in {len(counts)} volume{'s' * (len(counts) > 1)}")

@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from bigcount.training.recipe import PRESETS, CycleRecipe
+import bigcount
+from bigcount.training.recipe import PRESETS, CycleRecipe, TrainingOptions
 from bigcount_cli import options
 from bigcount_cli.messages import progress
 
@@ -37,12 +38,9 @@ def counter(
     out: Path, preset: str, pairs: Path | None, checkpoint_every: int, workers: int, device: str, **changes: Any
 ) -> None:
     """Train the counting GAN. After an interruption, the same command goes on from its checkpoint."""
-    from bigcount.training.counter import train_counter
-    from bigcount.training.loop import Running
-
     recipe = replace(PRESETS[preset], **{name: value for name, value in changes.items() if value is not None})
-    running = Running(workers, checkpoint_every, progress=progress())
-    train_counter(out, recipe, pairs=pairs, device=device, running=running)
+    running = TrainingOptions(workers, checkpoint_every, progress=progress())
+    bigcount.train_counter(out, recipe, pairs=pairs, device=device, running=running)
     click.echo(out)
 
 
@@ -63,9 +61,7 @@ def spcyclegan(source: str, out: Path, checkpoint_every: int, **others: Any) -> 
     Loss curves and a sheet of samples are written beside the weights. After an interruption, the same command
     goes on from its checkpoint.
     """
-    from bigcount.training.loop import Running
-    from bigcount.training.spcyclegan import train_spcyclegan
-
     recipe = CycleRecipe(**{name: others.pop(name) for name in ("size", "steps", "minutes", "seed", "spatial_weight")})
-    train_spcyclegan(source, out, recipe, running=Running(0, checkpoint_every, progress=progress()), **others)
+    running = TrainingOptions(0, checkpoint_every, progress=progress())
+    bigcount.train_spcyclegan(source, out, recipe, running=running, **others)
     click.echo(out)

@@ -27,7 +27,7 @@ import bigcount
 from bigcount import backend
 from bigcount.blockwise import cluster
 from bigcount.networks import integer
-from bigcount.training.synth import make_pair
+from bigcount.training.synthesise import make_pair
 
 FILTERS = ("gaussian_filter", "maximum_filter")
 calls, moved = Counter(), Counter()

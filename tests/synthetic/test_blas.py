@@ -1,8 +1,7 @@
 import numpy as np
 from threadpoolctl import ThreadpoolController, threadpool_limits
 
-from bigcount.synthetic.blas import one_blas_thread
-from bigcount.synthetic.fields import smooth_noise
+from bigcount.synthetic.fields import one_blas_thread, smooth_noise
 
 
 def test_a_field_does_not_depend_on_the_callers_threads():

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from bigcount.synthetic.fields import smooth_noise
+from bigcount.synthetic.nuclei import Packing
 from bigcount.synthetic.optics import Optics, photograph
-from bigcount.synthetic.placement import Packing
 from bigcount.synthetic.scene import simulate
 from bigcount.synthetic.stain import Stain
 

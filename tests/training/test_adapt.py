@@ -9,8 +9,8 @@ import bigcount
 from bigcount import BigcountError
 from bigcount.networks.model import load_model, read_tensors, write_tensors
 from bigcount.training import adapt
-from bigcount.training.gan import CountingGan
-from bigcount.training.loop import Running
+from bigcount.training.counter import CountingGan
+from bigcount.training.recipe import TrainingOptions
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -25,7 +25,7 @@ def few_steps():
 
 
 def run(source, out, device="cpu", **options):
-    running = Running(checkpoint_every=options.pop("every", 1000))
+    running = TrainingOptions(checkpoint_every=options.pop("every", 1000))
     bigcount.adapt(source, out, diameter=9, size="small", device=device, running=running, **options)
 
 

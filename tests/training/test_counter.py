@@ -9,20 +9,17 @@ import bigcount
 from bigcount import BigcountError
 from bigcount.networks.counting_gan import save_model
 from bigcount.networks.model import PAPER, ModelConfig, load_model
-from bigcount.training.counter import train_counter
-from bigcount.training.cubes import Cubes
-from bigcount.training.gan import CountingGan
-from bigcount.training.loop import Running
-from bigcount.training.patches import Batches
-from bigcount.training.recipe import PRESETS, Recipe
-from bigcount.training.synth import read_pairs
+from bigcount.training.counter import CountingGan, train_counter
+from bigcount.training.datasets import Batches, Cubes
+from bigcount.training.recipe import PRESETS, Recipe, TrainingOptions
+from bigcount.training.synthesise import read_pairs
 
 RECIPE = Recipe(steps=6, batch=2, side=24, seed=3)
 SETTINGS = ModelConfig(fine=8, coarse=8, depth=1)
 
 
 def train(path, recipe=RECIPE, workers=0, settings=SETTINGS, **options):
-    train_counter(path, recipe, settings=settings, device="cpu", running=Running(workers, 2), **options)
+    train_counter(path, recipe, settings=settings, device="cpu", running=TrainingOptions(workers, 2), **options)
     return load_model(path)
 
 

@@ -18,7 +18,9 @@ class Counting(loop.Trainer):
 
 
 def fit(trainer, path, **budget):
-    return loop.fit(trainer, [[torch.zeros(1)]] * 100, path, {}, running=loop.Running(checkpoint_every=2), **budget)
+    return loop.fit(
+        trainer, [[torch.zeros(1)]] * 100, path, {}, running=loop.TrainingOptions(checkpoint_every=2), **budget
+    )
 
 
 def test_a_budget_of_time_ends_the_run_and_survives_an_interruption(tmp_path, monkeypatch):

@@ -6,8 +6,8 @@ from bigcount.networks.counting_gan import save_model, unfold
 from bigcount.networks.integer import Held
 from bigcount.networks.layers import HEADS, OUTPUT_ZERO
 from bigcount.networks.model import ModelConfig, load_model
-from bigcount.training.patches import Batches
-from bigcount.training.rounding import round_to_integers
+from bigcount.training.datasets import Batches
+from bigcount.training.quantise import quantise
 
 BATCHES = Batches(seed=0, patches=4, side=32, settings=ModelConfig())
 
@@ -20,7 +20,7 @@ def test_saved_integers_follow_their_generator_on_a_new_image(tmp_path, fine, co
         generator = settings.build().eval()
         generator.heads["distance"].weight *= 20
         generator.heads["distance"].bias *= 0
-    save_model(tmp_path / "m", generator, settings, {}, round_to_integers(generator, [BATCHES], 16))
+    save_model(tmp_path / "m", generator, settings, {}, quantise(generator, [BATCHES], 16))
     image, whole = BATCHES[99][0][0], Box.of((32, 32, 32))
     true = generator(image[None])["distance"].detach()
     cells = load_model(tmp_path / "m").integer(Held(image, whole), whole, whole.shape, ["distance"])["distance"]
@@ -30,4 +30,4 @@ def test_saved_integers_follow_their_generator_on_a_new_image(tmp_path, fine, co
 
 
 def test_the_paper_s_generator_stays_in_floats():
-    assert round_to_integers(ModelConfig("plain").build(), [BATCHES]) is None
+    assert quantise(ModelConfig("plain").build(), [BATCHES]) is None

@@ -14,17 +14,17 @@ from bigcount import BigcountError
 from bigcount.io.sources import open_volume
 from bigcount.networks.model import SHIPPED, load_model
 from bigcount.networks.spcyclegan import SIZES
-from bigcount.training.cycle import CycleGan, Unpaired
-from bigcount.training.loop import Running
-from bigcount.training.painter import Painter, nuclei_like, sketch
-from bigcount.training.recipe import CycleRecipe
-from bigcount.training.subvolumes import pick_subvolumes
+from bigcount.training.datasets import pick_subvolumes
+from bigcount.training.recipe import CycleRecipe, TrainingOptions
+from bigcount.training.spcyclegan import CycleGan, Painter, UnpairedSlices, nuclei_like, sketch
 
 RECIPE = CycleRecipe(steps=16, size="small")
 
 
 def train(source, out, recipe=RECIPE, every=100, device="cpu"):
-    bigcount.train_spcyclegan(source, out, recipe, diameter=9, device=device, running=Running(checkpoint_every=every))
+    bigcount.train_spcyclegan(
+        source, out, recipe, diameter=9, device=device, running=TrainingOptions(checkpoint_every=every)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def sample(tissue):
 
 @pytest.fixture(scope="module")
 def batches(sample):
-    return Unpaired(sample, SIZES["small"], 0)
+    return UnpairedSlices(sample, SIZES["small"], 0)
 
 
 def weights_in(network):

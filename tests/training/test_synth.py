@@ -8,7 +8,7 @@ from scipy import ndimage
 import bigcount
 from bigcount import BigcountError
 from bigcount.backend import get_backend
-from bigcount.training import synth
+from bigcount.training import synthesise as synth
 
 
 def test_a_folder_holds_matching_images_masks_distances_and_centres(tmp_path, device, count):

@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 import zarr
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from bigcount.backend import Backend, choose_device, get_backend
 from bigcount.blockwise.resources import usable_cores, usable_memory
@@ -21,16 +20,15 @@ from bigcount.errors import BigcountError
 from bigcount.geometry import PerAxis, Shape, as_shape, per_axis
 from bigcount.io.output import replacing, require_new
 from bigcount.io.volume import unreadable
-from bigcount.progress import Progress
+from bigcount.progress import Progress, tracked
+from bigcount.synthetic.nuclei import Packing, draw, place, place_up_to
 from bigcount.synthetic.optics import Optics, photograph
-from bigcount.synthetic.placement import Packing, place, place_up_to
 from bigcount.synthetic.scene import as_uint16
-from bigcount.synthetic.shapes import draw
 from bigcount.synthetic.stain import Stain, stain
 from bigcount.text import show
 
 if TYPE_CHECKING:
-    from bigcount.training.painter import Painter
+    from bigcount.training.spcyclegan import Painter
 
 FORMAT_VERSION = 1
 _INDEX = "synth.json"
@@ -41,6 +39,8 @@ _BYTES_A_VOXEL = 250  # twice what a volume takes while it is made
 
 @dataclass(frozen=True)
 class Pair:
+    """A synthetic image and its truth, all (z, y, x)."""
+
     image: NDArray[np.uint16]
     binary: NDArray[np.uint8]  #: nuclei, with a seam of background where two of them touch
     distance: NDArray[np.float32]  #: Euclidean, in voxels, to the background of ``binary``
@@ -59,17 +59,34 @@ def synthesise(
     device: str = "auto",
     progress: Progress = False,
 ) -> list[int]:
-    """Write a folder of pairs, whole or not at all, and return the number of nuclei in each volume.
+    """Write a folder of synthetic volumes, each with its mask, distance map, labels and centres.
 
-    The images come from the simulator, or from the file of a trained ``spcyclegan``. Without ``nuclei`` the
-    volumes are dense tissue.
+    Parameters
+    ----------
+    out
+        The folder, which must not exist. It appears only once it is whole.
+    volumes, shape
+        How many volumes to make, and the voxels along each side or along (z, y, x).
+    diameter, nuclei
+        The width of a typical nucleus in voxels, and their number in each volume. By default they are dense tissue.
+    spcyclegan
+        A weight file from ``train_spcyclegan`` that paints the images. By default the simulator makes them.
+    seed
+        Of all random choices.
+    device, progress
+        As for ``count``.
+
+    Returns
+    -------
+    list of int
+        The number of nuclei in each volume.
     """
     out, backend = Path(out), get_backend(choose_device(device))
     require_new(out)
     sides = as_shape(per_axis("--shape", shape))
     painter = None
     if spcyclegan is not None:
-        from bigcount.training.painter import Painter  # with torch, which takes longer to load than a volume to make
+        from bigcount.training.spcyclegan import Painter
 
         painter = Painter.load(Path(spcyclegan)).to(backend.device)
     _check(volumes, sides, diameter, nuclei, seed)
@@ -89,7 +106,7 @@ def synthesise(
         pool = ThreadPoolExecutor(threads)
         try:
             written = pool.map(write, [partial] * volumes, range(volumes))
-            counts = list(tqdm(written, "Synthesising", volumes, unit=" volumes", disable=not progress))
+            counts = list(tracked(written, progress, "Synthesising", volumes, " volumes"))
         finally:
             pool.shutdown(cancel_futures=True)
         described = {"diameter": diameter, "seed": seed, "spcyclegan": spcyclegan and str(spcyclegan), "counts": counts}
@@ -105,7 +122,7 @@ def make_pair(
     number: int | None = None,
     painter: Painter | None = None,
 ) -> tuple[Pair, pd.DataFrame]:
-    """Return a pair, and the centres of its nuclei, indexed by label."""
+    """Simulate a pair with ``number`` nuclei, or with dense tissue, and return it with their centres by label."""
     packing = Packing(separation=0.95, size_spread=0.1, elongation=0.15, wobble=0)
     ellipsoids = place_up_to(rng, shape, diameter, packing, number) if number else place(rng, shape, diameter, packing)
     ellipsoids = ellipsoids[ellipsoids.inside(shape)]  # as in the paper, so that the true count is beyond dispute
@@ -120,7 +137,7 @@ def make_pair(
     else:
         image = photograph(rng, stain(rng, nuclei, diameter, Stain()), diameter, Optics())
     labels = nuclei.labels()
-    binary = _parted(labels)
+    binary = _separated_mask(labels)
     distance = backend.to_host(backend.distance(backend.xp.asarray(binary))).astype(np.float32)
     centres = pd.DataFrame(ellipsoids.centres, pd.RangeIndex(1, len(ellipsoids.centres) + 1, name="id"), list("zyx"))
     return Pair(as_uint16(image), binary.astype(np.uint8), distance, labels), centres
@@ -145,7 +162,7 @@ def _array_path(folder: Path, index: int, name: str) -> Path:
     return folder / f"{index:03}" / f"{name}.zarr"
 
 
-def _parted(labels: NDArray[np.int32]) -> NDArray[np.bool_]:
+def _separated_mask(labels: NDArray[np.int32]) -> NDArray[np.bool_]:
     binary = labels > 0
     for axis in range(3):
         ordered = labels.swapaxes(0, axis)

@@ -1,4 +1,4 @@
-"""Where nuclei lie, how large they are and which way they point."""
+"""Place ellipsoids in a volume, and draw them as lumpy nuclei that press against each other."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from scipy.spatial import cKDTree
 from scipy.spatial.transform import Rotation
 
 from bigcount.geometry import Shape
-from bigcount.synthetic.fields import Field, log_uniform, smooth_noise, sometimes
+from bigcount.synthetic.fields import Field, log_uniform, one_blas_thread, smooth_noise, sometimes
 
 Floats = NDArray[np.float64]
+_REACH = 1.25  # in radii: how far a nucleus is felt by its neighbours
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Packing:
 
     @classmethod
     def random(cls, rng: np.random.Generator) -> Packing:
+        """Draw a packing from the range that the shipped counter is trained on."""
         crowded = rng.random() < 0.6
         packing = cls(
             fill=rng.uniform(0.2, 0.75) if crowded else sometimes(rng, 0.93, 0.01, 0.25),
@@ -71,7 +73,7 @@ class Packing:
 
 @dataclass(frozen=True)
 class Ellipsoids:
-    """Nucleus ``i`` is the set of points ``p`` with ``|frames[i] @ (p - centres[i])| <= 1``."""
+    """Placed nuclei, in voxels. Nucleus ``i`` is the points ``p`` with ``|frames[i] @ (p - centres[i])| <= 1``."""
 
     centres: Floats  #: (n, 3)
     frames: Floats  #: (n, 3, 3)
@@ -81,17 +83,36 @@ class Ellipsoids:
 
     @property
     def extents(self) -> Floats:
-        """(n, 3): the sides of each one's bounding box."""
+        """The sides of each ellipsoid's bounding box, (n, 3)."""
         return np.asarray(2 * np.linalg.norm(np.linalg.inv(self.frames), axis=2))
 
     @property
     def radii(self) -> Floats:
-        """(n, 3): the half lengths of each one's own axes."""
+        """The half lengths of each ellipsoid's own axes, (n, 3)."""
         return np.asarray(1 / np.linalg.norm(self.frames, axis=2))
 
     def inside(self, shape: Shape, margin: float = 0) -> NDArray[np.bool_]:
-        """Mark those centred at least ``margin`` voxels within a volume."""
+        """Mark the ellipsoids that are centred at least ``margin`` voxels within a volume."""
         return np.asarray(np.minimum(self.centres, np.array(shape) - 1 - self.centres).min(axis=1) >= margin)
+
+
+@dataclass(frozen=True)
+class Nuclei:
+    """Nuclei drawn on a voxel grid, with their distance map.
+
+    ``depth`` is the distance to a nucleus's surface in units of that nucleus's own radii: 1 at the centre,
+    0 on the surface and negative outside. Unlike a Euclidean distance it has a single peak in an elongated
+    nucleus, and one threshold serves all sizes.
+    """
+
+    ellipsoids: Ellipsoids
+    owner: NDArray[np.int32]  #: the index of the nearest nucleus, where ``depth`` is above -0.25
+    depth: Field
+    offset: Field  #: (3, z, y, x), the position within the owner, whose surface is the unit sphere
+
+    def labels(self) -> NDArray[np.int32]:
+        """Return a label image, with the nuclei numbered from 1 in the order of the ellipsoids."""
+        return np.where(self.depth > 0, self.owner + 1, 0)
 
 
 def place(rng: np.random.Generator, shape: Shape, diameter: float, packing: Packing) -> Ellipsoids:
@@ -102,6 +123,75 @@ def place(rng: np.random.Generator, shape: Shape, diameter: float, packing: Pack
     second = _second_population(rng, shape, diameter, packing)
     both = Ellipsoids(np.concatenate([second.centres, first.centres]), np.concatenate([second.frames, first.frames]))
     return _make_room(both, len(second.centres), packing.separation)
+
+
+def place_up_to(rng: np.random.Generator, shape: Shape, diameter: float, packing: Packing, number: int) -> Ellipsoids:
+    """Centre ``number`` nuclei in a volume, or as many as fit: in clumps as crowded as ``packing``, or more so."""
+    fill = max(packing.fill, number * math.pi / 6 * diameter**3 / math.prod(shape))
+    while True:
+        ellipsoids = place(rng, shape, diameter, replace(packing, fill=min(fill, 1)))
+        ellipsoids = ellipsoids[_tissue(rng, shape, diameter, ellipsoids.centres)[1].argsort()]
+        so_far = ellipsoids.inside(shape).cumsum()
+        if number in so_far or fill >= 1:
+            return ellipsoids[so_far <= number]
+        fill *= 1.15
+
+
+@one_blas_thread()
+def draw(rng: np.random.Generator, shape: Shape, diameter: float, ellipsoids: Ellipsoids, packing: Packing) -> Nuclei:
+    """Rasterise ellipsoids of about ``diameter`` voxels, with the wobble and bending of ``packing``."""
+    wobble = diameter * packing.wobble
+    warp = np.stack([wobble * smooth_noise(rng, shape, 0.36 * diameter) for _ in range(3)])
+    grid = np.indices(shape, dtype=np.float32) + warp
+    owner = np.zeros(shape, np.int32)
+    offset = np.zeros((3, *shape), np.float32)
+    first, second = np.full((2, *shape), -1, np.float32)
+
+    # Each nucleus is warped about its own centre, so that the centre stays true.
+    voxels = np.clip(np.rint(ellipsoids.centres).astype(int), 0, np.array(shape) - 1)
+    anchors = (ellipsoids.centres + warp[:, *voxels.T].T).astype(np.float32)
+    bends = np.clip(rng.normal(0, packing.bending, len(anchors)), -0.7, 0.7).astype(np.float32)
+    longest = np.linalg.norm(ellipsoids.frames, axis=2).argmin(axis=1)
+    reach = (_REACH + abs(bends[:, None]) / 2) * ellipsoids.extents / 2 + wobble
+    starts = np.maximum(np.ceil(ellipsoids.centres - reach), 0).astype(int).tolist()
+    stops = np.maximum(np.ceil(ellipsoids.centres + reach), 0).astype(int).tolist()
+    for index, frame in enumerate(ellipsoids.frames.astype(np.float32)):
+        box = tuple(map(slice, starts[index], stops[index]))
+        points = grid[:, *box] - anchors[index, :, None, None, None]
+        local = (frame @ points.reshape(3, -1)).reshape(points.shape)
+        if packing.bending:
+            local[longest[index] - 1] += bends[index] * local[longest[index]] ** 2
+        depth = 1 - np.sqrt((local * local).sum(axis=0))
+        wins = depth > first[box]
+        np.maximum(second[box], np.minimum(first[box], depth), out=second[box])
+        np.maximum(first[box], depth, out=first[box])
+        np.copyto(owner[box], index, where=wins)
+        np.copyto(offset[:, *box], local, where=wins)
+
+    # Where two nuclei overlap, each ends at the surface on which their depths are equal.
+    gap = rng.uniform(0, 0.14)
+    return Nuclei(ellipsoids, owner, np.minimum(first, 0.8 * (first - second) - gap), offset)
+
+
+def _first_population(rng: np.random.Generator, shape: Shape, diameter: float, packing: Packing) -> Ellipsoids:
+    radius = diameter / 2 * packing.size
+    centres = _starting_points(rng, shape, radius, packing)
+    if packing.tissue < 1:
+        tissue, levels = _tissue(rng, shape, diameter, centres)
+        centres = centres[levels <= np.quantile(tissue[::4, ::4, ::4], packing.tissue)]
+    if not len(centres):
+        return Ellipsoids(centres, np.empty((0, 3, 3)))
+    frames = _frames(rng, len(centres), radius, packing)
+
+    for _ in range(4 if packing.rows else 14):
+        pairs, directions, distances, contact = _neighbours(centres, frames, radius * packing.separation)
+        push = 0.45 * np.maximum(contact * packing.separation - distances, 0)[:, None] * directions
+        np.add.at(centres, pairs[:, 0], -push)
+        np.add.at(centres, pairs[:, 1], push)
+    pairs, _, distances, contact = _neighbours(centres, frames, radius * packing.separation)
+    keep = np.ones(len(centres), bool)
+    keep[pairs[distances < contact * packing.separation * 0.88, 1]] = False
+    return Ellipsoids(centres[keep], frames[keep])
 
 
 def _second_population(rng: np.random.Generator, shape: Shape, diameter: float, packing: Packing) -> Ellipsoids:
@@ -133,39 +223,6 @@ def _make_room(ellipsoids: Ellipsoids, leading: int, separation: float) -> Ellip
             contact = (offsets[near, None] @ np.linalg.solve(mixed, offsets[None, near, :, None])).max(axis=0)
             keep[near[contact.ravel() < (0.95 * separation) ** 2]] = False
     return ellipsoids[keep]
-
-
-def _first_population(rng: np.random.Generator, shape: Shape, diameter: float, packing: Packing) -> Ellipsoids:
-    radius = diameter / 2 * packing.size
-    centres = _starting_points(rng, shape, radius, packing)
-    if packing.tissue < 1:
-        tissue, levels = _tissue(rng, shape, diameter, centres)
-        centres = centres[levels <= np.quantile(tissue[::4, ::4, ::4], packing.tissue)]
-    if not len(centres):
-        return Ellipsoids(centres, np.empty((0, 3, 3)))
-    frames = _frames(rng, len(centres), radius, packing)
-
-    for _ in range(4 if packing.rows else 14):
-        pairs, directions, distances, contact = _neighbours(centres, frames, radius * packing.separation)
-        push = 0.45 * np.maximum(contact * packing.separation - distances, 0)[:, None] * directions
-        np.add.at(centres, pairs[:, 0], -push)
-        np.add.at(centres, pairs[:, 1], push)
-    pairs, _, distances, contact = _neighbours(centres, frames, radius * packing.separation)
-    keep = np.ones(len(centres), bool)
-    keep[pairs[distances < contact * packing.separation * 0.88, 1]] = False
-    return Ellipsoids(centres[keep], frames[keep])
-
-
-def place_up_to(rng: np.random.Generator, shape: Shape, diameter: float, packing: Packing, number: int) -> Ellipsoids:
-    """Centre ``number`` nuclei in a volume, or as many as fit: in clumps as crowded as ``packing``, or more so."""
-    fill = max(packing.fill, number * math.pi / 6 * diameter**3 / math.prod(shape))
-    while True:
-        ellipsoids = place(rng, shape, diameter, replace(packing, fill=min(fill, 1)))
-        ellipsoids = ellipsoids[_tissue(rng, shape, diameter, ellipsoids.centres)[1].argsort()]
-        so_far = ellipsoids.inside(shape).cumsum()
-        if number in so_far or fill >= 1:
-            return ellipsoids[so_far <= number]
-        fill *= 1.15
 
 
 def _tissue(rng: np.random.Generator, shape: Shape, diameter: float, centres: Floats) -> tuple[Field, Field]:

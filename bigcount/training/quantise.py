@@ -4,8 +4,6 @@ A layer's weights are rounded one input at a time, and the inputs that remain ma
 et al.). Each layer is fitted on what the integer layers before it give, so it makes up for their errors too.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 
@@ -25,10 +23,13 @@ _ROWS = 2**17  # the most places that a layer is fitted on
 _DAMPING = 1e-4  # of the inputs' mean variance
 
 
-def round_to_integers(
+def quantise(
     generator: Generator, sources: Sequence[Dataset[list[Tensor]]], examples: int = _MOST_EXAMPLES
 ) -> IntegerGenerator | None:
-    """Fit on so many images, from batches of each source in turn. Only a voting generator has integers."""
+    """Return a voting generator in 8-bit integers, or None for the kinds that count in floats.
+
+    It is fitted on ``examples`` images, from batches of each source in turn.
+    """
     if not isinstance(generator, VotingGenerator):
         return None
     # Batches that lie far apart share no patches.
