@@ -10,6 +10,7 @@ import json
 import numbers
 import re
 import sys
+import threading
 import types
 from collections import Counter
 
@@ -26,11 +27,12 @@ from scipy import ndimage
 import bigcount
 from bigcount import backend
 from bigcount.blockwise import cluster
-from bigcount.networks import integer
+from bigcount.networks import integer, torch_runtime
 from bigcount.training.synthesise import make_pair
 
 FILTERS = ("gaussian_filter", "maximum_filter")
 calls, moved = Counter(), Counter()
+current = threading.local()  # the stream of each library
 
 
 def bind(name, real, *args, **kwargs):
@@ -46,7 +48,8 @@ def signature(real):
         return inspect.signature(real)
     except ValueError:  # Cython puts a compiled method's signature on the first line of its docstring
         parameters = re.search(r"\((.*)\)", real.__doc__)[1]
-        return inspect.signature(eval(f"lambda {parameters}: None"))
+        untyped = re.sub(r"\w+ (?=\w)", "", parameters)
+        return inspect.signature(eval(f"lambda {untyped}: None"))
 
 
 def to_numpy(value):
@@ -74,6 +77,9 @@ class DeviceArray(np.ndarray):
 
     def __array_function__(self, function, *_):
         raise AssertionError(f"numpy.{function.__name__} was called on a device array")
+
+    def __setitem__(self, key, value):
+        to_numpy(self)[key] = to_numpy(value)
 
     def __getattribute__(self, name):
         value = super().__getattribute__(name)
@@ -105,23 +111,60 @@ class Checked:
         return real if isinstance(real, type | numbers.Number) else Checked(f"{self.name}.{name}", real, twin)
 
 
-class Stream(contextlib.nullcontext):
-    ptr = 1
-
+class Stream:
     def __init__(self, **kwargs):
-        super().__init__()
         bind("cupy.Stream", cupy.cuda.Stream.__init__, self, **kwargs)
         assert hasattr(cupy.cuda.Stream, "__enter__")
         assert "Stream.ptr" in cupy.cuda.Stream.__doc__
+        self.ptr = id(self)
+
+    def __enter__(self):
+        current.cupy = self.ptr
+
+    def __exit__(self, *_):
+        current.cupy = 0
 
 
+def get_current_stream(*args, **kwargs):
+    bind("cupy.get_current_stream", cupy.cuda.get_current_stream, *args, **kwargs)
+    assert "cupy.cuda.Stream: The current" in cupy.cuda.get_current_stream.__doc__
+    return types.SimpleNamespace(ptr=getattr(current, "cupy", 0))
+
+
+def memory_info(*args, **kwargs):
+    """Report that nothing is free, since a plan must rest on the total."""
+    bind("cupy.memGetInfo", cupy.cuda.runtime.memGetInfo, *args, **kwargs)
+    assert re.search(r"free:.*total:", cupy.cuda.Device.mem_info.__doc__, re.DOTALL)  # which returns the same pair
+    return 0, 2**36
+
+
+def external_stream(*args, real=torch.cuda.ExternalStream, **kwargs):
+    bind("torch.ExternalStream", real, *args, **kwargs)
+    return types.SimpleNamespace(cuda_stream=signature(real).bind(*args, **kwargs).arguments["stream_ptr"])
+
+
+@contextlib.contextmanager
 def torch_stream(stream, real=torch.cuda.stream):
     bind("torch.stream", real, stream)
-    return contextlib.nullcontext()
+    current.torch = stream.cuda_stream
+    yield
+    current.torch = 0
+
+
+def to_torch(array, real=torch_runtime.from_dlpack):
+    """On a stream other than CuPy's, torch would race with the kernels that fill an array."""
+    stream = getattr(current, "cupy", 0)
+    assert getattr(current, "torch", 0) == stream, "torch is not on CuPy's stream"
+    if stream:
+        calls["torch.from_dlpack"] += 1
+        array = to_numpy(array)
+    return real(array)
 
 
 class CheckedCupy(types.ModuleType):
-    cuda = types.SimpleNamespace(Stream=Stream)
+    cuda = types.SimpleNamespace(
+        Stream=Stream, get_current_stream=get_current_stream, runtime=types.SimpleNamespace(memGetInfo=memory_info)
+    )
 
     def __getattr__(self, name):
         return getattr(Checked("cupy", cupy, np), name)
@@ -168,8 +211,8 @@ def main():
     on_cpu = {method: bigcount.count(image, diameter=10, method=method, device="cpu") for method in methods}
 
     measure.label, dask_cuda.LocalCUDACluster, torch.cuda.device_count = label, cuda_cluster, lambda: 1
-    morphology.distance_transform_edt, torch.cuda.mem_get_info = distance, lambda: (2**36, 2**36)
-    torch.cuda.stream, torch.cuda.ExternalStream = torch_stream, int
+    morphology.distance_transform_edt, torch_runtime.from_dlpack = distance, to_torch
+    torch.cuda.stream, torch.cuda.ExternalStream = torch_stream, external_stream
     integer.has_integer_kernels = lambda: False  # a GPU does the generator's integer arithmetic in floats
     real = {"cupy": cupy, "cupyx.scipy.ndimage": cupyx.scipy.ndimage}
     sys.modules["cupy"] = CheckedCupy("cupy")

@@ -9,8 +9,10 @@ import torch
 
 from bigcount.backend import get_backend
 
+SHARED_CALLS = {"LocalCUDACluster", "cupy.Stream", "cupy.memGetInfo", "cucim.label", "cupy.bincount", "cupy.maximum.at"}
 CALLS = {
-    "gan": {"cupy.from_dlpack", "cupy.where"},
+    "gan": {"cupy.from_dlpack", "cupy.where", "cupy.get_current_stream"}
+    | {"torch.ExternalStream", "torch.stream", "torch.from_dlpack"},
     "watershed": {"cucim.distance_transform_edt", "cupyx.gaussian_filter", "cupyx.maximum_filter"},
     "objects": set(),
 }
@@ -30,9 +32,7 @@ def emulated(root):
 @pytest.mark.parametrize("method", CALLS)
 def test_every_cuda_call_fits_the_real_signatures_and_the_table_is_the_cpus(emulated, method):
     run = emulated[method]
-    assert {"LocalCUDACluster", "torch.stream", "cucim.label", "cupy.bincount", "cupy.maximum.at"} | CALLS[
-        method
-    ] <= set(run["calls"])
+    assert SHARED_CALLS | CALLS[method] <= set(run["calls"])
     assert run["summary"]["count"] == 80
     assert run["same_as_cpu"]
 

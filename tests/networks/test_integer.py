@@ -8,8 +8,8 @@ from bigcount.backend import get_backend
 from bigcount.counting.lighting import Lighting
 from bigcount.geometry import Box
 from bigcount.networks import integer
-from bigcount.networks.counting_gan import unfold
-from bigcount.networks.integer import Held, Layer
+from bigcount.networks.counting_gan import load_generator, unfold
+from bigcount.networks.integer import Held, IntegerGenerator, Layer
 from bigcount.networks.layers import HEADS, OUTPUT_ZERO, in_cells
 from bigcount.networks.model import load_model
 from bigcount.synthetic.scene import simulate
@@ -26,13 +26,18 @@ def image():
 def bytes_of(image, box=WHOLE):
     """Show the generator no more than the box and its halo."""
     model = load_model()
-    seen = box.grow(model.generator.halo).intersect(WHOLE)
-    heads = model.integer.to(image.device)(Held(image[seen.slices], seen), box, WHOLE.shape, HEADS)
+    seen = box.grow(model.config.halo).intersect(WHOLE)
+    heads = IntegerGenerator.of(model).to(image.device)(Held(image[seen.slices], seen), box, WHOLE.shape, HEADS)
     return torch.cat(list(heads.values()), -1).cpu()
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN's integer kernels are for x86")
+@pytest.mark.skipif(
+    platform.machine().lower() not in ("x86_64", "amd64"), reason="oneDNN's integer kernels are for x86"
+)
 def test_torch_still_offers_the_integer_kernels():
+    """Where torch's private operators stop working, counting falls back to floats: silently, and slowly."""
+    layer = Layer(torch.ones((16, 16, 1, 1, 1), dtype=torch.int8), torch.ones(16), torch.zeros(16, dtype=torch.int32))
+    assert layer.in_integers(torch.ones((2, 2, 2, 16), dtype=torch.uint8)).unique().item() == 16  # with torch's error
     assert integer.has_integer_kernels()
 
 
@@ -58,7 +63,7 @@ def test_the_largest_weights_and_bytes_do_not_saturate(sign):
 @pytest.mark.parametrize(("name", "error"), [("distance", 0.06), ("inside", 0.08), ("votes", 0.1), ("sizes", 0.015)])
 def test_the_shipped_integers_follow_the_trained_generator(image, name, error):
     model, head = load_model(), HEADS[name]
-    true = model.generator(image[None])[name].detach()
-    cells = model.integer(Held(image, WHOLE), WHOLE, WHOLE.shape, [name])[name]
+    true = load_generator(model)(image[None])[name].detach()
+    cells = IntegerGenerator.of(model)(Held(image, WHOLE), WHOLE, WHOLE.shape, [name])[name]
     errors = (unfold(cells[None], head.samples).float() - OUTPUT_ZERO) * head.step - true
     assert errors[true.abs() < 100 * head.step].square().mean().sqrt() < error

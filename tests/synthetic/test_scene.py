@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from bigcount.synthetic.fields import smooth_noise
+import bigcount
 from bigcount.synthetic.nuclei import Packing
 from bigcount.synthetic.optics import Optics, photograph
 from bigcount.synthetic.scene import simulate
@@ -35,14 +35,20 @@ def test_the_image_has_the_microscopes_sampling():
     assert (scene.image.shape, scene.distance.shape) == ((10, 20, 20), (40, 20, 20))
 
 
-@pytest.mark.parametrize("sigma", [0.5, 3])
-def test_smooth_noise_has_unit_variance(sigma):
-    assert smooth_noise(np.random.default_rng(0), (80, 80, 80), sigma).std() == pytest.approx(1, abs=0.1)
-
-
 @pytest.mark.parametrize(("blur_z", "defocus"), [(0.05, 0), (0.3, 0), (0.15, 1)])
 def test_the_glow_ends_where_a_ball_looks_a_third_as_bright(blur_z, defocus):
     optics = Optics(blur_z=blur_z, defocus=defocus, unevenness=0, read_noise=0, shot_noise=0)
     ball = np.linalg.norm(np.indices((81, 61, 61)).T - (40, 30, 30), axis=-1).T < 10
     light = photograph(np.random.default_rng(0), ball.astype(np.float32), 20, optics)[:, 30, 30]
     assert (light > light[40] / 3).sum() / 2 == pytest.approx(10 + optics.glow(20), abs=1)
+
+
+def test_a_seed_stands_for_its_generator():
+    seeded, drawn = (bigcount.simulate(rng, (16, 20, 24), 8) for rng in (5, np.random.default_rng(5)))
+    assert np.array_equal(seeded.image, drawn.image)
+
+
+@pytest.mark.parametrize(("shape", "diameter", "reason"), [((16, 16), 8, "shape="), ((16, 16, 16), 0, "diameter=")])
+def test_an_impossible_scene_is_refused(shape, diameter, reason):
+    with pytest.raises(bigcount.BigcountError, match=reason):
+        bigcount.simulate(0, shape, diameter)

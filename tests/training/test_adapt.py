@@ -7,6 +7,7 @@ from phantoms import assert_found, balls, scattered
 
 import bigcount
 from bigcount import BigcountError
+from bigcount.networks.counting_gan import load_generator
 from bigcount.networks.model import load_model, read_tensors, write_tensors
 from bigcount.training import adapt
 from bigcount.training.counter import CountingGan
@@ -45,7 +46,7 @@ def painted(adapted, tmp_path):
 
 def test_the_adapted_model_is_a_changed_counter_that_still_counts(adapted, count):
     shipped = load_model()
-    assert not torch.equal(load_model(adapted).generator.heads["votes"].weight, shipped.generator.heads["votes"].weight)
+    assert not torch.equal(*(load_generator(each).heads["votes"].weight for each in (load_model(adapted), shipped)))
     assert read_tensors(adapted, "model")[1]["recipe"]["adapted_from"] == shipped.sha256
     assert not list(adapted.parent.glob("*.checkpoint"))
     centres = scattered((32, 48, 48))
@@ -67,6 +68,7 @@ def test_it_goes_on_after_an_interruption_but_not_with_other_options(tissue, pai
 def test_a_painter_that_loses_the_nuclei_gives_no_model(tissue, painted):
     path = painted.with_name("m.spcyclegan")
     tensors, header = read_tensors(path, "SpCycleGAN")
+    tensors = {name: torch.tensor(array) for name, array in tensors.items()}
     write_tensors(path, "SpCycleGAN", tensors | {"network.layers.0.weight": torch.zeros(12, 2, 7, 7)}, header)
     with pytest.raises(BigcountError, match="does not paint nuclei"):
         run(tissue, painted)
@@ -96,5 +98,5 @@ def test_a_volume_with_too_little_to_learn_from_is_refused(tmp_path, image, reas
 
 @pytest.mark.parametrize("minutes", [0, -1, float("nan"), float("inf")])
 def test_an_impossible_budget_is_refused(tissue, tmp_path, minutes):
-    with pytest.raises(BigcountError, match="--minutes"):
+    with pytest.raises(BigcountError, match="minutes="):
         run(tissue, tmp_path / "m", minutes=minutes)

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +9,8 @@ from phantoms import balls, scattered
 
 import bigcount
 from bigcount import BigcountError
-from bigcount.networks.counting_gan import save_model
+from bigcount.networks.counting_gan import load_generator, save_model
+from bigcount.networks.integer import IntegerGenerator
 from bigcount.networks.model import PAPER, ModelConfig, load_model
 from bigcount.training.counter import CountingGan, train_counter
 from bigcount.training.datasets import Batches, Cubes
@@ -53,7 +56,7 @@ def test_the_adversarial_loss_reaches_the_generator(tmp_path):
     with_it, without = (
         train(tmp_path / str(w), replace(RECIPE, adversarial_weight=w)) for w in (RECIPE.adversarial_weight, 0)
     )
-    assert not torch.equal(with_it.generator.heads["distance"].weight, without.generator.heads["distance"].weight)
+    assert not torch.equal(*(load_generator(model).heads["distance"].weight for model in (with_it, without)))
 
 
 def test_both_networks_learn(device):
@@ -84,7 +87,8 @@ def test_the_papers_preset_learns_raw_distances_and_counts_blockwise(tmp_path):
 
 def test_equation_6_drops_the_highest_levels(tmp_path):
     shipped = load_model()
-    save_model(tmp_path / "m", shipped.generator, replace(shipped.config, ceiling=170), {}, shipped.integer)
+    integers = IntegerGenerator.of(shipped).to_tensors()
+    save_model(tmp_path / "m", load_generator(shipped), replace(shipped.config, ceiling=170), {}, integers)
     image = balls((32, 32, 32), [(16, 16, 16)])
     whole, capped = (bigcount.count(image, diameter=10, model=m).nuclei.score[0] for m in (None, tmp_path / "m"))
     assert capped < 170 / 255 < whole
@@ -102,3 +106,24 @@ def test_stored_pairs_are_cut_into_cubes_that_each_come_once_an_epoch(tmp_path, 
         train(tmp_path / "m", replace(RECIPE, side=48), pairs=tmp_path / "s")
     with pytest.raises(BigcountError, match=r"no synth\.json"):
         train(tmp_path / "m", pairs=tmp_path)
+
+
+def test_the_options_need_no_torch():
+    names = "bigcount.Recipe(), bigcount.CycleRecipe(), bigcount.TrainingOptions(), bigcount.ModelConfig()"
+    subprocess.run(
+        [sys.executable, "-c", f"import sys, bigcount; {names}; sys.exit('torch' in sys.modules)"], check=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "reason"),
+    [
+        (TrainingOptions, {"checkpoint_every": 0}, "checkpoint_every="),
+        (TrainingOptions, {"workers": -1}, "workers="),
+        (Recipe, {"steps": 0}, "steps="),
+        (ModelConfig, {"threshold": 1}, "out of range"),
+    ],
+)
+def test_impossible_options_are_refused(kind, options, reason):
+    with pytest.raises(BigcountError, match=reason):
+        kind(**options)

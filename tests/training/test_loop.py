@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ import torch
 from bigcount import BigcountError
 from bigcount.networks.model import read_tensors
 from bigcount.training import loop
+from bigcount.training.recipe import TrainingOptions
 
 
 class Counting(loop.Trainer):
@@ -17,10 +19,9 @@ class Counting(loop.Trainer):
         return {"loss": self.fail(self, index)}
 
 
-def fit(trainer, path, **budget):
-    return loop.fit(
-        trainer, [[torch.zeros(1)]] * 100, path, {}, running=loop.TrainingOptions(checkpoint_every=2), **budget
-    )
+def fit(trainer, path, progress=False, **budget):
+    running = TrainingOptions(checkpoint_every=2, progress=progress)
+    return loop.fit(trainer, [[torch.zeros(1)]] * 100, path, {}, running=running, **budget)
 
 
 def test_a_budget_of_time_ends_the_run_and_survives_an_interruption(tmp_path, monkeypatch):
@@ -41,3 +42,24 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, f
     with pytest.raises(BigcountError, match="diverged"):
         fit(Counting(fail), tmp_path / "c", steps=10)
     assert read_tensors(tmp_path / "c", "checkpoint")[1]["steps_done"] == 2
+
+
+def test_a_callback_hears_each_step_from_where_the_run_resumed(tmp_path, capsys):
+    with pytest.raises(ZeroDivisionError):
+        fit(Counting(lambda _, index: 1 / (3 - index)), tmp_path / "c", steps=4)
+    heard = []
+    fit(Counting(), tmp_path / "c", lambda *report: heard.append(report), steps=4)
+    assert heard == [("Training", done, 4) for done in (0, 2, 3, 4)]
+    assert capsys.readouterr() == ("", "")
+
+
+def test_the_bar_shows_the_step_and_the_losses(tmp_path, capsys):
+    fit(Counting(lambda *_: 0.25), tmp_path / "c", progress=True, steps=3)
+    assert re.search(r"Training: 100%.*, step=3, loss=0\.25", capsys.readouterr().err)
+
+
+def test_a_run_leaves_the_callers_random_sequence_alone(tmp_path):
+    trainer = Counting()
+    before = torch.get_rng_state()
+    fit(trainer, tmp_path / "c", steps=1)
+    assert torch.get_rng_state().equal(before)

@@ -44,7 +44,7 @@ def weights_in(network):
 def test_the_published_size_has_cyclegans_five_networks(sample, batches, device):
     gan = CycleGan(replace(SIZES["published"], slices=1), sample.specimen, batches.crop, RECIPE, device)
     assert [weights_in(network) / 1e6 for network in gan.generators] == pytest.approx([11.6] * 3, abs=0.2)
-    assert [weights_in(network) / 1e6 for network in gan.judges] == pytest.approx([2.76] * 2, abs=0.01)
+    assert [weights_in(network) / 1e6 for network in gan.discriminators] == pytest.approx([2.76] * 2, abs=0.01)
     losses = gan.step(0, 0, [tensor[:1] for tensor in batches[0]])
     assert set(losses) == {"adversarial", "cycle", "spatial", "discriminator"}
     assert all(weight.grad is not None for weight in gan.networks.parameters())
@@ -133,3 +133,22 @@ def test_the_input_and_existing_folders_are_not_written_to(tissue, tmp_path, mon
 def test_tissue_denser_than_any_mask_gets_the_densest_masks(sample, shape):
     nuclei = nuclei_like(np.random.default_rng(0), shape, replace(sample.specimen, nuclei_per_voxel=0.02))
     assert (nuclei.depth > 0).mean() > 0.4
+
+
+def test_a_volume_is_taken_with_its_spacing(tissue, tmp_path):
+    volume = open_volume(tissue, spacing=(0.5, 0.5, 0.5))
+    bigcount.train_spcyclegan(volume, tmp_path / "p", replace(RECIPE, steps=1), diameter=4.5, device="cpu")
+    before = torch.get_rng_state()
+    assert Painter.load(tmp_path / "p").specimen.step == [1, 1, 1]
+    assert torch.get_rng_state().equal(before)
+
+
+def test_stripes_are_removed_from_subvolumes():
+    plain = balls((48, 64, 64), scattered((48, 64, 64)), diameter=9).astype(np.float32)
+    height, shadows = np.ptp(plain), np.random.default_rng(0).random((48, 64, 1)) < 0.15
+    clean, evened = (
+        pick_subvolumes(open_volume(image + 3 * height), load_model(), 64, diameter=9).subvolumes[0].slices[:, 0]
+        for image in (plain, plain - height * shadows)
+    )
+    shaded = torch.from_numpy(shadows[..., 0])
+    assert evened[shaded].mean() == pytest.approx(clean[shaded].mean(), rel=0.25)

@@ -8,12 +8,12 @@ from scipy import ndimage
 import bigcount
 from bigcount import BigcountError
 from bigcount.backend import get_backend
-from bigcount.training import synthesise as synth
+from bigcount.training import synthesise
 
 
 def test_a_folder_holds_matching_images_masks_distances_and_centres(tmp_path, device, count):
     counts = bigcount.synthesise(tmp_path / "s", volumes=2, shape=(32, 48, 56), diameter=10, nuclei=30, device=device)
-    pairs, diameter = synth.read_pairs(tmp_path / "s")
+    pairs, diameter = synthesise.read_pairs(tmp_path / "s")
     assert (counts, diameter) == ([30, 30], 10)
     assert not np.array_equal(pairs[0].labels, pairs[1].labels)
     pair, folder = pairs[1], tmp_path / "s/001"
@@ -26,7 +26,7 @@ def test_a_folder_holds_matching_images_masks_distances_and_centres(tmp_path, de
 @settings(max_examples=15)
 @given(seed=st.integers(0, 10**6), number=st.integers(1, 40))
 def test_the_number_asked_for_is_exact_and_no_two_nuclei_join_in_the_mask(seed, number):
-    pair, centres = synth.make_pair(np.random.default_rng(seed), get_backend("cpu"), (30, 36, 40), 9, number)
+    pair, centres = synthesise.make_pair(np.random.default_rng(seed), get_backend("cpu"), (30, 36, 40), 9, number)
     assert len(centres) == number == pair.labels.max()
     components, found = ndimage.label(pair.binary)
     assert len(np.unique(np.stack([components, pair.labels])[:, pair.binary > 0], axis=1).T) == found
@@ -36,11 +36,11 @@ def test_the_number_asked_for_is_exact_and_no_two_nuclei_join_in_the_mask(seed, 
     ("options", "reason"),
     [
         ({"nuclei": 5000}, "Only about"),
-        ({"nuclei": 0}, "--nuclei"),
-        ({"volumes": 0}, "--volumes"),
+        ({"nuclei": 0}, "nuclei="),
+        ({"volumes": 0}, "volumes="),
         ({"shape": 4096}, "over the limit"),
         ({"shape": (1, 64, 64)}, "two nuclei wide"),
-        ({"diameter": float("nan")}, "--diameter"),
+        ({"diameter": float("nan")}, "diameter="),
         ({"spcyclegan": "nowhere"}, "no file"),
     ],
 )
@@ -51,8 +51,14 @@ def test_bad_options_leave_nothing_behind(tmp_path, options, reason):
 
 
 def test_an_interrupted_run_leaves_nothing_behind(tmp_path, monkeypatch):
-    made = [synth.make_pair(np.random.default_rng(0), get_backend("cpu"), (24, 24, 24), 9)]
-    monkeypatch.setattr(synth, "make_pair", lambda *_: made.pop())
+    made = [synthesise.make_pair(np.random.default_rng(0), get_backend("cpu"), (24, 24, 24), 9)]
+    monkeypatch.setattr(synthesise, "make_pair", lambda *_: made.pop())
     with pytest.raises(IndexError):
         bigcount.synthesise(tmp_path / "s", shape=24)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_callback_hears_of_each_volume(tmp_path):
+    heard = []
+    bigcount.synthesise(tmp_path / "s", volumes=2, shape=18, diameter=6, progress=lambda *report: heard.append(report))
+    assert heard == [("Synthesising", done, 2) for done in range(3)]

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from bigcount.geometry import Box
-from bigcount.networks.counting_gan import save_model, unfold
-from bigcount.networks.integer import Held
+from bigcount.networks.counting_gan import build_generator, save_model, unfold
+from bigcount.networks.integer import Held, IntegerGenerator
 from bigcount.networks.layers import HEADS, OUTPUT_ZERO
 from bigcount.networks.model import ModelConfig, load_model
 from bigcount.training.datasets import Batches
@@ -17,17 +17,18 @@ def test_saved_integers_follow_their_generator_on_a_new_image(tmp_path, fine, co
     settings = ModelConfig(fine=fine, coarse=coarse)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        generator = settings.build().eval()
+        generator = build_generator(settings).eval()
         generator.heads["distance"].weight *= 20
         generator.heads["distance"].bias *= 0
-    save_model(tmp_path / "m", generator, settings, {}, quantise(generator, [BATCHES], 16))
+    save_model(tmp_path / "m", generator, settings, {}, quantise(generator, [BATCHES], 16).to_tensors())
     image, whole = BATCHES[99][0][0], Box.of((32, 32, 32))
     true = generator(image[None])["distance"].detach()
-    cells = load_model(tmp_path / "m").integer(Held(image, whole), whole, whole.shape, ["distance"])["distance"]
+    integers = IntegerGenerator.of(load_model(tmp_path / "m"))
+    cells = integers(Held(image, whole), whole, whole.shape, ["distance"])["distance"]
     found = (unfold(cells[None], 4).float() - OUTPUT_ZERO) * HEADS["distance"].step
     detail = true - true[:, 8:12, 8:12, 8:12].repeat(1, 8, 8, 8, 1)  # beyond the pattern that every cell has
     assert (found - true).std() < 0.2 * detail.std()
 
 
 def test_the_paper_s_generator_stays_in_floats():
-    assert quantise(ModelConfig("plain").build(), [BATCHES]) is None
+    assert quantise(build_generator(ModelConfig("plain")), [BATCHES]) is None

@@ -2,13 +2,16 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import pytest
+import safetensors.numpy
 import safetensors.torch
 import torch
 from phantoms import assert_found, balls, scattered
 
 from bigcount import BigcountError
-from bigcount.networks.counting_gan import save_model
+from bigcount.networks.counting_gan import build_generator, load_generator, save_model
+from bigcount.networks.integer import IntegerGenerator
 from bigcount.networks.model import SHIPPED, ModelConfig, load_model, read_tensors
 from bigcount.training.recipe import Recipe
 
@@ -17,16 +20,16 @@ def test_the_shipped_model_is_small_and_made_by_the_default_recipe():
     assert SHIPPED.stat().st_size < 5e6
     assert read_tensors(SHIPPED, "model")[1]["recipe"] == asdict(Recipe())
     assert load_model().config == ModelConfig()
-    assert load_model().integer
+    assert IntegerGenerator.of(load_model()).layers
 
 
 def test_a_model_carries_its_settings(tmp_path):
     settings = ModelConfig("plain", fine=8, depth=1, diameter=12, threshold=0.3)
-    generator = settings.build()
+    generator = build_generator(settings)
     save_model(tmp_path / "m", generator, settings, {})
     loaded = load_model(tmp_path / "m")
     assert loaded.config == settings
-    torch.testing.assert_close(loaded.generator.state_dict(), generator.state_dict())
+    torch.testing.assert_close(load_generator(loaded).state_dict(), generator.state_dict())
 
 
 def test_the_released_weights_of_format_1_still_count_and_outline(count):
@@ -43,7 +46,7 @@ def test_the_released_weights_of_format_1_still_count_and_outline(count):
 def altered(path, edits=None, **changes):
     tensors, header = read_tensors(SHIPPED, "model")
     tensors |= {name: edit(tensors[name]) for name, edit in (edits or {}).items()}
-    safetensors.torch.save_file(tensors, path, {"bigcount": json.dumps(header | changes)})
+    safetensors.numpy.save_file(tensors, path, {"bigcount": json.dumps(header | changes)})
 
 
 BAD = {
@@ -54,7 +57,9 @@ BAD = {
     "a checkpoint": lambda path: altered(path, kind="checkpoint"),
     "not finite": lambda path: altered(path, {"heads.votes.bias": lambda bias: bias * torch.nan}),
     "of another size": lambda path: altered(path, settings={"fine": 8}),
-    "with integers that could overflow": lambda path: altered(path, {"integer.1.weights": lambda w: w.fill_(-128)}),
+    "with integers that could overflow": lambda path: altered(
+        path, {"integer.1.weights": lambda w: np.full_like(w, -128)}
+    ),
     "with integers of another size": lambda path: altered(path, {"integer.3.factors": lambda factors: factors[1:]}),
     "enormous": lambda path: altered(path, settings={"coarse": 10**6}),
 }

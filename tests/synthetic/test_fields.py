@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from threadpoolctl import ThreadpoolController, threadpool_limits
 
 from bigcount.synthetic.fields import one_blas_thread, smooth_noise
@@ -24,3 +25,8 @@ def test_the_last_of_overlapping_users_restores_the_threads():
             first.__exit__(None, None, None)
             assert most_threads() == 1
         assert most_threads() == before
+
+
+@pytest.mark.parametrize("sigma", [0.5, 3])
+def test_smooth_noise_has_unit_variance(sigma):
+    assert smooth_noise(np.random.default_rng(0), (80, 80, 80), sigma).std() == pytest.approx(1, abs=0.1)
