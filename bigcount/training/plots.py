@@ -1,6 +1,5 @@
 """Plot a SpCycleGAN's loss curves and a sheet of its samples, by which a user judges it."""
 
-import io
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +20,12 @@ def report_paths(out: Path) -> list[Path]:
 def write_report(out: Path, history: History, panels: Panels) -> None:
     """Write the losses as a table and as curves, and the sheet of samples, beside the weights ``out``."""
     losses = pd.DataFrame(history).sort_index(axis=1).rename_axis("step")
-    contents = [losses.to_csv(float_format="%.4g").encode(), _png(_curves(losses)), _png(_sheet(panels))]
-    for path, content in zip(report_paths(out), contents, strict=True):
+    table, curves, sheet = report_paths(out)
+    with replacing(table) as partial:
+        partial.write_bytes(losses.to_csv(float_format="%.4g").encode())
+    for path, figure in ((curves, _curves(losses)), (sheet, _sheet(panels))):
         with replacing(path) as partial:
-            partial.write_bytes(content)
+            figure.savefig(partial, format="png")
 
 
 def _curves(losses: pd.DataFrame) -> Figure:
@@ -47,9 +48,3 @@ def _sheet(panels: Panels) -> Figure:
             axes.set(xticks=[], yticks=[])
         line[0].set_ylabel(name)
     return figure
-
-
-def _png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png")
-    return buffer.getvalue()
