@@ -16,10 +16,10 @@ from .io.sources import describe as describe
 from .io.sources import open_volume as open_volume
 from .io.volume import Volume as Volume
 from .networks.model import ModelConfig as ModelConfig
-from .registration.applying import warp as warp
-from .registration.mapping import map_points as map_points
-from .registration.pipeline import Registration as Registration
-from .registration.pipeline import register as register
+from .registration.points import map_points as map_points
+from .registration.register import Registration as Registration
+from .registration.register import register as register
+from .registration.warp import warp as warp
 from .results.export import export as export
 from .results.result import Result as Result
 from .results.result import load as load

@@ -5,8 +5,7 @@ import zarr
 from PIL import Image
 from scipy import ndimage
 
-from bigcount.registration.spline import control_count
-from bigcount.registration.transform import Transform
+from bigcount.registration.transforms import Transform, control_count
 
 
 def tissue(shape=(64, 80), seed=0):

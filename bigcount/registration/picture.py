@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin
 from bigcount.errors import BigcountError
 from bigcount.io.image import digest_states, stat_files
 from bigcount.io.volume import read_errors
-from bigcount.registration.section import RGB, Read, Section, Size, area_average
+from bigcount.registration.sections import RGB, Read, Section, Size, area_average
 from bigcount.text import show
 
 PNG, JPEG = b"\x89PNG", b"\xff\xd8\xff"

@@ -1,18 +1,206 @@
-"""The page that shows a registration."""
+"""Say what a registration found: in its table, in its summary, and in messages."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import zarr
+from numpy.typing import NDArray
+from scipy import ndimage
 
-from bigcount.registration.side_views import SideView
-from bigcount.registration.summary import MEANINGS, Row, show_spacing
+import bigcount
+from bigcount.blockwise.run import Runner
+from bigcount.io.ome_zarr import Pyramid
+from bigcount.registration.deformable.solve import RegistrationOptions
+from bigcount.registration.ordering import few
+from bigcount.registration.sections import PixelFormat, Section, Stack
+from bigcount.registration.transforms import FIGURES, FORMAT_VERSION, Alignment, SavedTransforms, Size, figures
+from bigcount.registration.warp import Warped
 from bigcount.report.page import HELPERS, Chart, Line, image_url, line_chart, render_page
 from bigcount.text import show
+
+Row = dict[str, Any]
+
+MEANINGS = {
+    "missing": "no file has this number, so it is bridged from its neighbours",
+    "blank": "it shows nothing, so it is bridged from its neighbours",
+    "unrelated": "it matches no other image, and keeps its own pixels",
+    "break": "it does not match the section before it",
+    "reference": "it does not match its reference",
+}
+
+_MOST_PIXELS = 1100
+_PERCENTILES = (0.2, 99.8)
+_NOTHING = 128
 
 #: The least and the most height of a side view, as a share of its width.
 _PROPORTIONS = (0.25, 1.2)
 _LOWEST = 8
+
+logger = logging.getLogger("bigcount")
+
+
+def tabulate(stack: Stack, saved: SavedTransforms) -> list[Row]:
+    references = [each and each.name for each in stack.references or [None] * len(saved.names)]
+    planes = zip(saved.names, references, saved.alignment.placements, strict=True)
+    return [
+        {"z": z, "file": name, "flag": placement.flag, **figures(placement), "reference": reference}
+        for z, (name, reference, placement) in enumerate(planes)
+    ]
+
+
+def summarise(
+    inputs: dict[str, str | None],
+    options: RegistrationOptions,
+    device: str,
+    saved: SavedTransforms,
+    pixel_format: PixelFormat,
+    warped: Warped,
+) -> dict[str, Any]:
+    alignment, placements = saved.alignment, saved.alignment.placements
+    values = {name: [x for each in placements if (x := figures(each)[name]) is not None] for name in FIGURES}
+    return {
+        "format_version": FORMAT_VERSION,
+        **inputs,
+        "sections": sum(name is not None for name in saved.names),
+        "shape": list(warped.pyramid.levels[0].shape),
+        "dtype": pixel_format.dtype.name,
+        "channels": [name or str(index) for index, name in enumerate(pixel_format.channels)],
+        "spacing_um": list(saved.spacing_um),
+        "pixel": float(alignment.pixel),
+        "magnification": alignment.magnification and float(alignment.magnification),
+        "flagged": [
+            {"z": z, "file": saved.names[z], "flag": each.flag} for z, each in enumerate(placements) if each.flag
+        ],
+        **{f"median_{name}": round(statistics.median(x), 4) if x else None for name, x in values.items()},
+        "tiles": warped.tiles,
+        "tiles_reused": warped.tiles_reused,
+        "settings": {field.name: _plain(getattr(options, field.name)) for field in dataclasses.fields(options)},
+        "device": device,
+        "bigcount_version": bigcount.__version__,
+    }
+
+
+def show_spacing(spacing_um: Sequence[float | None]) -> str:
+    return " × ".join(f"{size:.4g}" if size else "?" for size in spacing_um) + " µm" if any(spacing_um) else "unknown"
+
+
+def announce_input(stack: Stack, pixel_format: PixelFormat, spacing_um: Sequence[float | None]) -> None:
+    for title, images in (("Sections", stack.sections), ("Reference", stack.references or [])):
+        if present := list(filter(None, images)):
+            along = zip(*(image.shape for image in present), strict=True)
+            sizes = " to ".join(dict.fromkeys(map(show, zip(*((min(x), max(x)) for x in along), strict=True))))
+            logger.info(
+                "%-9s %d, from %s to %s, of %s pixels", title, len(present), present[0].name, present[-1].name, sizes
+            )
+    names = ", ".join(name or str(index) for index, name in enumerate(pixel_format.channels))
+    logger.info(
+        "Channels  %s, of %s",
+        names if pixel_format.channels[1:] else pixel_format.channels[0] or "one",
+        pixel_format.dtype,
+    )
+    remedy = "" if all(spacing_um) else "; pass --spacing Z,Y,X to record it"
+    logger.info("Spacing   %s%s", show_spacing(spacing_um), remedy)
+
+
+def announce_flags(rows: Sequence[Row]) -> None:
+    for flag, meaning in MEANINGS.items():
+        flagged = [row for row in rows if row["flag"] == flag]
+        if names := [f"{row['file']} (z {row['z']})" if row["file"] else f"z {row['z']}" for row in flagged]:
+            logger.warning("Flagged as %s: %s; %s.", flag, few(names), meaning)
+
+
+def _plain(value: Any) -> Any:
+    """A setting may have been given as one of NumPy's numbers, which JSON does not know."""
+    return value.item() if hasattr(value, "item") else value
+
+
+@dataclass(frozen=True)
+class SideView:
+    along: str  #: the axis that runs across the picture, while z runs down
+    at: int  #: where it cuts the other axis, in the volume's pixels
+    before: NDArray[np.uint8]  #: (z, pixels, 3)
+    after: NDArray[np.uint8]
+
+
+def side_views(
+    runner: Runner,
+    sections: Sequence[Section | None],
+    alignment: Alignment,
+    pyramid: Pyramid,
+    pixel_format: PixelFormat,
+) -> list[SideView]:
+    """Cut along x and along y, where a section from the middle shows the most."""
+    small = (index for index, layout in enumerate(pyramid.levels) if max(layout.shape[1:]) <= _MOST_PIXELS)
+    level = next(small, len(pyramid.levels) - 1)
+    factor = pyramid.levels[level].factors[1]
+    read = functools.partial(_read_plane, pyramid, level)
+    flags = [placement.flag for placement in alignment.placements]
+    middle = min(range(len(flags)), key=lambda z: (flags[z] is not None, abs(z - len(flags) // 2)))
+    cuts = _busiest(read(middle).mean(axis=0))
+    cut = functools.partial(_cut, read, pixel_format, factor * alignment.pixel, cuts)
+    lines = {z: found for (z, _), found in runner.each(cut, enumerate(sections))}
+    pairs = [np.stack([lines[z][axis] for z in range(len(sections))], axis=1) for axis in range(2)]
+    least, most = np.nanpercentile(np.concatenate([pair[1] for pair in pairs], axis=1), _PERCENTILES)
+    shown = [np.nan_to_num((pair - least) / (most - least or 1) * 255, nan=_NOTHING).clip(0, 255) for pair in pairs]
+    return [
+        SideView(along, at * factor, *np.broadcast_to(pair, (*pair.shape[:3], 3)).astype(np.uint8))
+        for along, at, pair in zip("xy", cuts, shown, strict=True)
+    ]
+
+
+def _read_plane(pyramid: Pyramid, level: int, z: int) -> NDArray[np.float32]:
+    pixels = np.asarray(zarr.open_array(pyramid.folder / str(level), mode="r")[..., z, :, :])
+    with np.errstate(over="ignore"):
+        finite = np.nan_to_num(pixels.astype(np.float32), posinf=0, neginf=0)
+    return finite.reshape(-1, *pixels.shape[-2:])
+
+
+def _busiest(image: NDArray[np.float32]) -> Size:
+    """Return a row and a column through the tissue, with a liking for the middle."""
+    contrast, found = np.abs(image - np.median(image[[0, -1]])), []
+    for profile in (contrast.mean(axis=1), contrast.mean(axis=0)):
+        smooth = ndimage.gaussian_filter1d(profile, len(profile) / 20)
+        found.append(int(np.argmax(smooth * np.hanning(len(profile) + 2)[1:-1] ** 0.25)))
+    return found[0], found[1]
+
+
+def _cut(
+    read: Callable[[int], NDArray[np.float32]],
+    pixel_format: PixelFormat,
+    scale: float,
+    cuts: Size,
+    piece: tuple[int, Section | None],
+) -> list[NDArray[Any]]:
+    """Return a plane's row and its column, each as (before and after, pixels, colour)."""
+    z, section = piece
+    after = read(z)
+    before = np.full_like(after, np.nan)
+    if section:
+        _lay_centred(section, scale, before)
+    lines = [np.stack([image.take(at, axis) for image in (before, after)]) for axis, at in enumerate(cuts, 1)]
+    return [
+        (line[:, :3] if pixel_format.is_colour else line.mean(axis=1, keepdims=True)).swapaxes(1, 2) for line in lines
+    ]
+
+
+def _lay_centred(section: Section, scale: float, canvas: NDArray[np.float32]) -> None:
+    """Draw a section with ``scale`` of its pixels to one. It may be far larger than the canvas."""
+    sides = [max(round(side / scale), 1) for side in section.shape]
+    reduced = section.reduced((min(sides[0], 2 * _MOST_PIXELS), min(sides[1], 2 * _MOST_PIXELS)))[: len(canvas)]
+    spans = []
+    for axis, side in enumerate(sides, 1):
+        shared = min(side, room := canvas.shape[axis])
+        spans.append(slice((room - shared) // 2, (room + shared) // 2))
+        reduced = reduced.take((np.arange(shared) + (side - shared) // 2) * reduced.shape[axis] // side, axis)
+    canvas[:, *spans] = reduced
 
 
 def render_report(summary: dict[str, Any], rows: Sequence[Row], views: Sequence[SideView]) -> str:

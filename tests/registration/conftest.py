@@ -4,8 +4,8 @@ from sectioning import bent
 
 import bigcount
 from bigcount.blockwise.cluster import local_client
-from bigcount.registration import pipeline
-from bigcount.registration.alignment import Alignment, Placement
+from bigcount.registration import register as pipeline
+from bigcount.registration.transforms import Alignment, Placement
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from sectioning import bent, save, tissue, voxels
 
 import bigcount
 from bigcount.io.output import digest_of
-from bigcount.registration.saved import load
+from bigcount.registration.transforms import load_transforms
 
 SHAPE = (96, 112)
 BLANK, MISSING, UNRELATED, MISNAMED = 2, 4, 6, 7
@@ -90,7 +90,7 @@ def test_the_saved_transforms_give_the_same_image(run, client, tmp_path):
 
 def test_the_result_does_not_depend_on_the_workers(run, client, tmp_path):
     again = bigcount.register(run.sections, tmp_path, client=client, device="cpu", **QUICK)
-    assert load(again).to_bytes() == (run.out / "transforms.safetensors").read_bytes()
+    assert load_transforms(again).to_bytes() == (run.out / "transforms.safetensors").read_bytes()
     np.testing.assert_array_equal(voxels(again.volume), run.volume)
 
 

@@ -13,7 +13,8 @@ from sectioning import save, tissue, voxels
 import bigcount
 from bigcount import BigcountError
 from bigcount.io.output import claim, digest_of
-from bigcount.registration import saved, warping
+from bigcount.registration import transforms as saved
+from bigcount.registration import warp as warping
 
 MOTION = {"degrees": 10, "bend": 2}
 RESULTS = {"volume.ome.zarr", "transforms.safetensors", "sections.csv", "summary.json", "report.html"}

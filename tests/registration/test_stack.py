@@ -10,9 +10,10 @@ from PIL import Image, ImageOps
 from sectioning import save, tissue
 
 from bigcount import BigcountError
-from bigcount.registration import picture, section
-from bigcount.registration.numbering import pair, put_in_order, with_gaps
-from bigcount.registration.stack import open_stack
+from bigcount.registration import picture
+from bigcount.registration import sections as section
+from bigcount.registration.ordering import pair_references, put_in_order, with_gaps
+from bigcount.registration.sections import open_stack
 
 GREY = tissue((48, 64))
 COLOUR = np.dstack([GREY, GREY // 2, 255 - GREY])
@@ -157,7 +158,7 @@ def test_only_a_numbered_series_has_gaps(expected):
     ],
 )
 def test_references_pair_by_name_number_or_order(sections, expected):
-    assert stems(pair(places(sections), list(filter(None, places(expected.replace(" _", "")))))) == expected
+    assert stems(pair_references(places(sections), list(filter(None, places(expected.replace(" _", "")))))) == expected
 
 
 @pytest.mark.parametrize(
@@ -172,7 +173,7 @@ def test_references_pair_by_name_number_or_order(sections, expected):
 )
 def test_references_that_cannot_be_paired_are_named(sections, references, named):
     with pytest.raises(BigcountError, match=named):
-        pair(places(sections), list(filter(None, places(references))))
+        pair_references(places(sections), list(filter(None, places(references))))
 
 
 def test_names_that_tell_channels_apart_get_a_warning(caplog):

@@ -12,7 +12,7 @@ from sectioning import save, tissue, voxels
 import bigcount
 from bigcount import BigcountError
 from bigcount.io.ome_zarr import local_mean
-from bigcount.registration import warping
+from bigcount.registration import warp as warping
 
 MOTION = {"degrees": 25, "shift": (3, -2), "bend": 3}
 PLANES = np.stack([tissue(seed=seed) for seed in range(4)])

@@ -5,10 +5,11 @@ from scipy import ndimage
 
 from bigcount import BigcountError
 from bigcount.blockwise.cluster import Cluster
-from bigcount.registration.alignment import Settings
-from bigcount.registration.estimation import tasks, windows
-from bigcount.registration.estimation.pipeline import estimate
-from bigcount.registration.stack import open_stack
+from bigcount.registration import tasks
+from bigcount.registration.deformable import solve
+from bigcount.registration.deformable.solve import RegistrationOptions
+from bigcount.registration.register import estimate
+from bigcount.registration.sections import open_stack
 
 SIDE = 96
 PIXELS = np.indices((SIDE, SIDE), float)
@@ -54,7 +55,7 @@ def run(device):
 
         def run(sections, references=None, work=None, **settings):
             stack = open_stack(sections, references)
-            return estimate(runner, stack, Settings(**settings), device=device, work=work, progress=False)
+            return estimate(runner, stack, RegistrationOptions(**settings), device=device, work=work, progress=False)
 
         run.runner = runner
         yield run
@@ -81,7 +82,7 @@ def test_a_reference_of_something_else_is_flagged_and_the_neighbours_stand_in(ru
 
 
 def test_a_bent_cone_keeps_its_curve_and_its_taper_across_windows(run, monkeypatch):
-    monkeypatch.setattr(windows, "_WINDOW", 18)
+    monkeypatch.setattr(solve, "_WINDOW", 18)
     along = np.linspace(-1, 1, 28)
     planes = []
     for plane, t in zip(block(28), along, strict=True):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from bigcount.registration.estimation import mrf
+from bigcount.registration.deformable.mrf import minimise, solve, total_cost
 
 LABELS = 3
 
@@ -35,7 +35,7 @@ def every_energy(unary, pairwise, entries):
 def test_a_chain_is_solved_exactly_in_one_sweep(shape, device):
     for seed in range(10):
         field = random_field(shape, seed, device)
-        assert mrf.energy(*field, mrf.solve(*field, 1)) == pytest.approx(every_energy(*field).min(), abs=1e-4)
+        assert total_cost(*field, solve(*field, 1)) == pytest.approx(every_energy(*field).min(), abs=1e-4)
 
 
 @pytest.mark.parametrize("shape", [(2, 2, 2), (1, 3, 3), (3, 1, 3)])
@@ -44,7 +44,7 @@ def test_small_grids_come_to_what_brute_force_finds(shape, device):
     for seed in range(15):
         field = random_field(shape, seed, device)
         energies = every_energy(*field)
-        found = mrf.energy(*field, mrf.minimise(*field, torch.zeros(shape, dtype=torch.long, device=device), 8))
+        found = total_cost(*field, minimise(*field, torch.zeros(shape, dtype=torch.long, device=device), 8))
         gaps.append((found - energies.min()) / (energies.mean() - energies.min()))
     assert np.sum(np.abs(gaps) < 1e-5) >= 12
     assert np.mean(gaps) < 0.03
@@ -55,7 +55,7 @@ def test_a_convex_grid_is_solved_exactly():
         unary, pairwise, _ = random_field((2, 2, 2), seed)
         entries = torch.arange(LABELS)[:, None] - torch.arange(LABELS) + LABELS - 1
         field = unary, 0.5 * (torch.arange(5.0) - 2 + pairwise[..., :1] - 0.5).square(), entries
-        assert mrf.energy(*field, mrf.solve(*field, 20)) == pytest.approx(every_energy(*field).min(), abs=1e-4)
+        assert total_cost(*field, solve(*field, 20)) == pytest.approx(every_energy(*field).min(), abs=1e-4)
 
 
 def test_the_best_labelling_is_never_given_up():
@@ -63,4 +63,4 @@ def test_the_best_labelling_is_never_given_up():
         field = random_field((2, 2, 2), seed, coupling=10)
         energies = every_energy(*field)
         best = torch.tensor(np.unravel_index(energies.argmin(), [LABELS] * 8)).view(2, 2, 2)
-        assert torch.equal(mrf.minimise(*field, best, 1), best)
+        assert torch.equal(minimise(*field, best, 1), best)

@@ -3,16 +3,13 @@ import pytest
 import torch
 from scipy import ndimage
 
-from bigcount.registration.estimation import affines, trend
-from bigcount.registration.estimation.chaining import steadied
-from bigcount.registration.estimation.filters import blur, dilate
-from bigcount.registration.estimation.grid import Grid
-from bigcount.registration.estimation.information import Pair
-from bigcount.registration.estimation.linking import CHANCE
-from bigcount.registration.estimation.matching import find_scale, match
-from bigcount.registration.estimation.picture import Picture
-from bigcount.registration.stack import open_stack
-from bigcount.registration.transform import Transform
+from bigcount.registration.affine.pairwise import CHANCE, find_scale, match_images
+from bigcount.registration.affine.stack import find_trend, remove_drift
+from bigcount.registration.deformable.grid import Grid
+from bigcount.registration.deformable.similarity import BinnedPair
+from bigcount.registration.images import ImagePyramid, blur, dilate
+from bigcount.registration.sections import open_stack
+from bigcount.registration.transforms import Transform, apply_affine, corners, rotation, translation
 
 CPU = torch.device("cpu")
 
@@ -60,8 +57,8 @@ def test_the_pixel_costs_are_least_at_the_true_shift_whatever_the_tones():
     grey = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(128, 128)), 3)
     grey = (grey - grey.min()) / np.ptp(grey)
     images = np.roll(grey, (1, -1), (0, 1)), 2 * np.abs(grey - 0.5)
-    pair = Pair(*(torch.tensor(47 * image).round().int() for image in images), torch.ones(128, 128))
-    aligned = Pair(pair.section.roll((-1, 1), (0, 1)), pair.reference, pair.weights)
+    pair = BinnedPair(*(torch.tensor(47 * image).round().int() for image in images), torch.ones(128, 128))
+    aligned = BinnedPair(pair.section.roll((-1, 1), (0, 1)), pair.reference, pair.weights)
     assert 1 < pair.nmi() < aligned.nmi() < 2
     costs = pair.shifted_costs([-2, -1, 0, 1, 2], lambda images: images.sum((1, 2)))
     assert divmod(costs.argmin().item(), 5) == (3, 1)
@@ -69,9 +66,9 @@ def test_the_pixel_costs_are_least_at_the_true_shift_whatever_the_tones():
 
 def test_a_trend_is_found_only_where_there_is_one():
     scatter = np.random.default_rng(0).normal(size=(40, 2))
-    np.testing.assert_allclose(trend.of(scatter), np.tile(scatter.mean(0), (40, 1)))
+    np.testing.assert_allclose(find_trend(scatter), np.tile(scatter.mean(0), (40, 1)))
     bow = np.outer(np.linspace(-1, 1, 40) ** 2, [20, -5])
-    assert np.abs(trend.of(bow + scatter) - bow).mean() < 0.4
+    assert np.abs(find_trend(bow + scatter) - bow).mean() < 0.4
 
 
 def tissue(seed):
@@ -81,21 +78,19 @@ def tissue(seed):
 
 
 def pictures(*images):
-    return [Picture(section, 512, CPU) for section in open_stack(list(images)).sections]
+    return [ImagePyramid(section, 512, CPU) for section in open_stack(list(images)).sections]
 
 
 @pytest.mark.parametrize(("degrees", "scale"), [(0, 1), (47, 1), (-122, 1.06), (180, 0.95), (80, 2.6), (-20, 0.6)])
 def test_a_match_finds_any_rotation_in_an_opposite_stain(degrees, scale):
     shape = round(230 * scale), round(210 * scale)
-    true = affines.shift(np.multiply(shape, (0.55, 0.46))) @ affines.turn(np.radians(degrees), scale)
-    true = true @ np.diag([1.04, 0.98, 1]) @ affines.shift(-100)
-    back = affines.shift(-0.5) @ np.linalg.inv(true) @ affines.shift(0.5)
+    true = translation(np.multiply(shape, (0.55, 0.46))) @ rotation(np.radians(degrees), scale)
+    true = true @ np.diag([1.04, 0.98, 1]) @ translation(-100)
+    back = translation(-0.5) @ np.linalg.inv(true) @ translation(0.5)
     moved = 1 - ndimage.affine_transform(tissue(0), back, output_shape=shape, order=1).clip(0) ** 0.6
-    found = (match if abs(scale - 1) < 0.1 else find_scale)(*pictures(tissue(0), moved))
-    points = affines.corners((100, 100)) + 50
-    np.testing.assert_allclose(
-        affines.apply(found.affine, points), affines.apply(true, points), atol=0.6 * max(scale, 1)
-    )
+    found = (match_images if abs(scale - 1) < 0.1 else find_scale)(*pictures(tissue(0), moved))
+    points = corners((100, 100)) + 50
+    np.testing.assert_allclose(apply_affine(found.affine, points), apply_affine(true, points), atol=0.6 * max(scale, 1))
     assert found.score > 5 * CHANCE
 
 
@@ -113,12 +108,12 @@ def test_careless_mounting_is_never_taken_for_a_twist_or_a_curve(count, degrees,
     for _ in range(40):
         places = 100 + rng.uniform(-pixels, pixels, (count, 2))
         angles = np.radians(rng.uniform(-degrees, degrees, count))
-        poses = [affines.shift(place) @ affines.turn(angle) for place, angle in zip(places, angles, strict=True)]
-        changes = np.linalg.inv(poses) @ steadied(poses, list(places), extents)
+        poses = [translation(place) @ rotation(angle) for place, angle in zip(places, angles, strict=True)]
+        changes = np.linalg.inv(poses) @ remove_drift(poses, list(places), extents)
         assert np.ptp(changes, axis=0).max() < 1e-6
 
 
 def test_a_short_stack_that_is_aligned_keeps_its_curve():
     bow = np.outer(np.linspace(-1, 1, 6) ** 2, [20, 5]) + np.random.default_rng(0).normal(100, 0.1, (6, 2))
-    poses = steadied(list(map(affines.shift, bow)), list(bow), [np.array([200.0, 200.0])] * 6)
+    poses = remove_drift(list(map(translation, bow)), list(bow), [np.array([200.0, 200.0])] * 6)
     assert np.ptp(poses, axis=0).max() < 0.5

@@ -1,16 +1,23 @@
 """From serial sections to a folder with their volume, its transforms and a report."""
 
+from __future__ import annotations
+
+import contextlib
 import logging
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from distributed import Client
 
+from bigcount.backend import choose_device
+from bigcount.blockwise.checkpoint import Journal
 from bigcount.blockwise.cluster import Cluster
-from bigcount.blockwise.run import WAIT_SECONDS
+from bigcount.blockwise.run import WAIT_SECONDS, Runner
 from bigcount.errors import BigcountError
 from bigcount.geometry import PerAxis, per_axis
 from bigcount.io.output import (
@@ -27,15 +34,22 @@ from bigcount.io.output import (
 from bigcount.io.remote import without_credentials
 from bigcount.io.tables import write_sheet
 from bigcount.progress import Progress
-from bigcount.registration.alignment import Alignment, Settings
-from bigcount.registration.content import Content, stated_spacing
-from bigcount.registration.estimation.pipeline import estimate
-from bigcount.registration.report import render_report
-from bigcount.registration.saved import Saved
-from bigcount.registration.side_views import side_views
-from bigcount.registration.stack import Stack, open_stack
-from bigcount.registration.summary import announce_flags, announce_input, summarise, tabulate
-from bigcount.registration.warping import forget, require_shared, warp_stack
+from bigcount.registration.affine.pairwise import match_stack
+from bigcount.registration.affine.stack import place_sections
+from bigcount.registration.deformable.solve import RegistrationOptions, deform_stack, grid_spacing
+from bigcount.registration.report import announce_flags, announce_input, render_report, side_views, summarise, tabulate
+from bigcount.registration.sections import PixelFormat, Stack, open_stack, stated_spacing
+from bigcount.registration.tasks import Tasks
+from bigcount.registration.transforms import (
+    Alignment,
+    Placement,
+    SavedTransforms,
+    Transform,
+    control_count,
+    scale_of,
+    translation,
+)
+from bigcount.registration.warp import discard_warps, require_shared, warp_stack
 from bigcount.text import show
 
 logger = logging.getLogger("bigcount")
@@ -58,11 +72,11 @@ def register(
     out: str | os.PathLike[str],
     *,
     reference: Any = None,
-    method: str = Settings.method,
-    gamma: float = Settings.gamma,
-    stiffness: float = Settings.stiffness,
-    cells: int = Settings.cells,
-    size: int = Settings.size,
+    method: str = RegistrationOptions.method,
+    gamma: float = RegistrationOptions.gamma,
+    stiffness: float = RegistrationOptions.stiffness,
+    cells: int = RegistrationOptions.cells,
+    size: int = RegistrationOptions.size,
     spacing: PerAxis | None = None,
     device: str = "auto",
     workers: int | None = None,
@@ -105,29 +119,29 @@ def register(
     BigcountError
         If the input, an option or the folder cannot be used.
     """
-    settings, cluster = (
-        Settings(method, gamma, stiffness, cells, size),
+    options, cluster = (
+        RegistrationOptions(method, gamma, stiffness, cells, size),
         Cluster(device, workers, scheduler, client, wait),
     )
     given_um = None if spacing is None else per_axis("--spacing", spacing)
     path, stack = local_path(out), open_stack(sections, reference)
     if sum(map(bool, stack.sections)) < 2:
         raise BigcountError("There is only one section; give two or more, each in a file or a plane of its own.")
-    content, spacing_um = Content.of(stack.sections), given_um or stated_spacing(stack.sections)
+    pixel_format, spacing_um = PixelFormat.of(stack.sections), given_um or stated_spacing(stack.sections)
     folder = OutputFolder(path, REGISTRATION)
     folder.check(*stack.paths)
-    announce_input(stack, content, spacing_um)
+    announce_input(stack, pixel_format, spacing_um)
 
     with folder.locked() as output, cluster.start() as runner:
         require_shared(runner, output.work)
-        alignment = estimate(runner, stack, settings, device=device, work=output.work, progress=progress)
+        alignment = estimate(runner, stack, options, device=device, work=output.work, progress=progress)
         saved = _to_save(stack, alignment, spacing_um)
         announce_flags(rows := tabulate(stack, saved))
         logger.info("Volume    %s voxels (z, y, x)", show((len(rows), *map(int, alignment.shape))))
-        warped = warp_stack(runner, stack.sections, saved, content, output.work, progress)
-        views = side_views(runner, stack.sections, alignment, warped.pyramid, content)
+        warped = warp_stack(runner, stack.sections, saved, pixel_format, output.work, progress)
+        views = side_views(runner, stack.sections, alignment, warped.pyramid, pixel_format)
         inputs = {"input": _name(sections), "reference": _name(reference)}
-        summary = summarise(inputs, settings, device, saved, content, warped)
+        summary = summarise(inputs, options, device, saved, pixel_format, warped)
 
         drafts = {name: output.work / f"{name}.partial" for name in (TRANSFORMS, SECTIONS, REPORT, SUMMARY)}
         drafts[TRANSFORMS].write_bytes(saved.to_bytes())
@@ -135,16 +149,42 @@ def register(
         drafts[REPORT].write_text(render_report(summary, rows, views), encoding="utf-8")
         drafts[SUMMARY].write_text(summary_text(summary))
         output.write(drafts | {VOLUME: warped.pyramid.folder})
-        forget(output.work)
+        discard_warps(output.work)
     return Registration(path, path / VOLUME, alignment, pd.DataFrame(rows, dtype=object).infer_objects(), summary)
 
 
-def _to_save(stack: Stack, alignment: Alignment, spacing_um: tuple[float | None, ...]) -> Saved:
+def _to_save(stack: Stack, alignment: Alignment, spacing_um: tuple[float | None, ...]) -> SavedTransforms:
     depth, *sides = spacing_um
     volume_um = (depth, *(side and float(side * alignment.pixel) for side in sides))
     names = [section.name if section else None for section in stack.sections]
-    return Saved(alignment, names, [section.shape if section else None for section in stack.sections], volume_um)
+    return SavedTransforms(
+        alignment, names, [section.shape if section else None for section in stack.sections], volume_um
+    )
 
 
 def _name(given: Any) -> str | None:
     return without_credentials(os.fspath(given)) if isinstance(given, str | os.PathLike) else None
+
+
+def estimate(
+    runner: Runner, stack: Stack, options: RegistrationOptions, *, device: str, work: Path | None, progress: Progress
+) -> Alignment:
+    """Pre-align the sections and deform them. Finished tasks are kept in ``work``, and taken from there."""
+    if options.method in ("references", "sequential") and not stack.references:
+        raise BigcountError(f"--method {options.method} needs references; pass --reference, or leave --method out.")
+    devices = runner.on_each(lambda _: choose_device(device)).values()
+    with contextlib.closing(Journal(work / "estimates.journal")) if work else contextlib.nullcontext() as journal:
+        tasks = Tasks(runner, "cpu" if "cpu" in devices else "cuda", journal, progress)
+        layout = place_sections(stack, match_stack(tasks, stack))
+        deformed = deform_stack(tasks, stack, layout, options)
+
+    spacing = grid_spacing(layout.shape, options)
+    still = np.zeros((2, *(control_count(side, spacing) for side in layout.shape)), np.float32)
+    placements = [Placement(None, "missing")] * len(stack.sections)
+    for z, affine in layout.affines.items():
+        found = deformed.get(z, {"controls": still, "quality": np.empty(0)})
+        transform = Transform((translation(-0.5) @ affine @ translation(0.5))[:2], found["controls"], spacing)
+        quality = [None if math.isnan(figure) else figure for figure in found["quality"].tolist()]
+        placements[z] = Placement(transform, layout.flags.get(z), *quality)
+    pixel = float(np.median([scale_of(layout.affines[z]) for z in deformed])) if stack.references else 1.0
+    return Alignment(layout.shape, placements, pixel, layout.magnification)

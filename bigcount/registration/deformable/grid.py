@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bigcount.registration.estimation.picture import Frame, View
-from bigcount.registration.spline import Floats, basis, control_count
-from bigcount.registration.transform import STEEPEST
+from bigcount.registration.images import Frame, View
+from bigcount.registration.transforms import STEEPEST, Floats, basis, control_count
 
 
 @dataclass(frozen=True)

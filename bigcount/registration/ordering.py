@@ -67,7 +67,7 @@ def with_gaps(ordered: Sequence[Path]) -> list[Path | None]:
     return [place for path in ordered for place in [*[None] * kept.get(path, 0), path]]
 
 
-def pair(sections: Places, references: Sequence[Path]) -> list[Path | None]:
+def pair_references(sections: Places, references: Sequence[Path]) -> list[Path | None]:
     """Return the reference of each plane: by name, by number, or by order where two whole series share no number."""
     present = [path for path in sections if path]
     ours, theirs = series_numbers(present), series_numbers(references)

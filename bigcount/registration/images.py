@@ -12,15 +12,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bigcount.registration.estimation.affines import scale_of
-from bigcount.registration.estimation.filters import blur, dilate, slope
-from bigcount.registration.section import Section
-from bigcount.registration.spline import Floats
+from bigcount.registration.sections import Section
+from bigcount.registration.transforms import Floats, scale_of
 
 _NOISE_SIGMA, _MEAN_SIGMA, _VARIANCE_SIGMA = 0.7, 3.0, 7.0  # in a level's pixels
 _SMALL = 1 / 40  # a radius, in sides of the picture
 _FLAT = 0.15  # of an image's typical detail. Less is not amplified.
 _THUMBNAIL = 96
+
+#: Sums (channels, y, x) images onto a coarser grid.
+Pool = Callable[[Tensor], Tensor]
+_BAND = 40
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Frame:
         return torch.stack(torch.meshgrid(*axes, indexing="ij"))
 
 
-class Picture:
+class ImagePyramid:
     def __init__(self, section: Section, longest: float, device: torch.device) -> None:
         """Read a section with at most ``longest`` pixels along a side, and scale its values to about 0 to 1."""
         self.extent = np.array(section.shape, float)
@@ -114,7 +116,7 @@ class Picture:
 
     @functools.cached_property
     def _edges(self) -> Tensor:
-        return torch.hypot(*slope(blur(self.grey(self.extent.max() / _THUMBNAIL), 1.0)))
+        return torch.hypot(*gradients(blur(self.grey(self.extent.max() / _THUMBNAIL), 1.0)))
 
     def _shape(self, step: float) -> tuple[int, int]:
         height, width = (max(round(side / max(step, self._finest)), 1) for side in self.extent)
@@ -125,21 +127,25 @@ class Picture:
 class View:
     """A picture as it is seen from a frame."""
 
-    picture: Picture
+    image: ImagePyramid
     affine: Floats
-    bend: Callable[[float], Tensor] | None = None  #: a deformation that it has already, on pixels of a given size
+    deformation: Callable[[float], Tensor] | None = (
+        None  #: a deformation that it has already, on pixels of a given size
+    )
 
     def grey(self, positions: Tensor, step: float) -> tuple[Tensor, Tensor]:
-        return self._sample(self.picture.grey(self._own(step)), positions, step)
+        return self._sample(self.image.grey(self._own(step)), positions, step)
 
     def tones(self, positions: Tensor, step: float) -> tuple[Tensor, Tensor]:
-        return self._sample(self.picture.tones(self._own(step)), positions, step)
+        return self._sample(self.image.tones(self._own(step)), positions, step)
 
     def detail(self, positions: Tensor, step: float) -> tuple[Tensor, Tensor]:
-        return self._sample(self.picture.detail(self._own(step)), positions, step)
+        return self._sample(self.image.detail(self._own(step)), positions, step)
 
     def _sample(self, image: Tensor, positions: Tensor, step: float) -> tuple[Tensor, Tensor]:
-        return self.picture.sample(image, self.affine, positions + self.bend(step) if self.bend else positions)
+        return self.image.sample(
+            image, self.affine, positions + self.deformation(step) if self.deformation else positions
+        )
 
     def _own(self, step: float) -> float:
         # In quarter octaves, so that a slightly different affine finds its level made already
@@ -150,3 +156,60 @@ def _shrink(images: Tensor, shape: tuple[int, int]) -> Tensor:
     if images.shape[1:] == shape:
         return images
     return functional.interpolate(images[None], shape, mode="bilinear", antialias=True)[0]
+
+
+def blur(images: Tensor, sigma: float, across: float | None = None) -> Tensor:
+    """Take Gaussian means of the pixels that there are, so that edges do not darken. ``across`` is a σ for x alone."""
+    if across := sigma if across is None else across:
+        bands = _gaussian(images.shape[-1], across, images.device)
+        images = torch.cat([images[..., reached] @ band.T for reached, band in bands], -1)
+    if sigma:
+        bands = _gaussian(images.shape[-2], sigma, images.device)
+        images = torch.cat([band @ images[..., reached, :] for reached, band in bands], -2)
+    return images
+
+
+def blur_within(images: Tensor, weights: Tensor, sigma: float) -> Tensor:
+    return blur(images * weights, sigma) / blur(weights, sigma).clamp_min(1e-6)
+
+
+def gradients(images: Tensor) -> Tensor:
+    """Return the (..., 2, y, x) central differences, which are 0 along the edges."""
+    slopes = images.new_zeros(*images.shape[:-2], 2, *images.shape[-2:])
+    torch.sub(images[..., 2:, :], images[..., :-2, :], out=slopes[..., 0, 1:-1, :])
+    torch.sub(images[..., 2:], images[..., :-2], out=slopes[..., 1, :, 1:-1])
+    return slopes.mul_(0.5)
+
+
+def dilate(images: Tensor, reach: int) -> Tensor:
+    """Take the greatest value in each square. The span doubles with each step."""
+    for axis in (-2, -1):
+        done = 0
+        while (step := min(done + 1, reach - done, images.shape[axis] - 1)) > 0:
+            length, wider = images.shape[axis] - step, images.clone()
+            for here, there in ((0, step), (step, 0)):
+                wider.narrow(axis, here, length).clamp_min_(images.narrow(axis, there, length))
+            images, done = wider, done + step
+    return images
+
+
+def outer(slopes: Tensor) -> Tensor:
+    """Return the yy, yx and xx products of (2, y, x) vectors."""
+    return torch.cat([slopes[0] * slopes, slopes[1:].square()])
+
+
+@functools.lru_cache(64)
+def _gaussian(length: int, sigma: float, device: torch.device) -> list[tuple[slice, Tensor]]:
+    """Cut the blur's matrix into bands of rows, each with only the columns that it reaches."""
+    places, reach, bands = torch.arange(length, device=device), math.ceil(4 * sigma), []
+    for rows in places.tensor_split(max(length // _BAND, 1)):
+        reached = slice(max(int(rows[0]) - reach, 0), int(rows[-1]) + reach + 1)
+        distances = (rows[:, None] - places[reached]).abs() / sigma
+        weights = torch.exp(-0.5 * distances.clamp_max(5).square()) * (distances < 4)  # tiny floats are slow
+        bands.append((reached, weights / weights.sum(1, keepdim=True)))
+    return bands
+
+
+def correlation(first: Tensor, second: Tensor) -> Tensor:
+    """Return the correlation of two whole images of detail."""
+    return (first * second).sum() / (first.square().sum() * second.square().sum()).sqrt().clamp_min(1e-6)

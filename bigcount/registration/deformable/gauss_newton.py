@@ -10,13 +10,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from bigcount.registration.estimation import correlation
-from bigcount.registration.estimation.correlation import Texture
-from bigcount.registration.estimation.energy import Energy, Fields
-from bigcount.registration.estimation.filters import blur
-from bigcount.registration.estimation.grid import Grid, Level
-from bigcount.registration.estimation.picture import View
-from bigcount.registration.estimation.restain import Restained
+from bigcount.registration.deformable.energy import Energy, Fields
+from bigcount.registration.deformable.grid import Grid, Level
+from bigcount.registration.deformable.similarity import WINDOW, IntensityFit, Texture, correlation_gradient_and_hessian
+from bigcount.registration.images import View, blur, correlation
 
 _POINTS_A_CELL = 3
 _ITERATIONS = 40
@@ -26,18 +23,18 @@ _ENOUGH, _COARSE = 0.4, 12.0  # a correlation; and the weight of coarser pixels,
 _FLOW_SECTIONS = 3.0  # σ along the stack
 
 
-def improve(energy: Energy, grid: Grid, steps: list[float], reference_step: float, fields: Fields) -> Fields:
+def refine(energy: Energy, grid: Grid, steps: list[float], reference_step: float, fields: Fields) -> Fields:
     """Take one step. Neighbours are compared at each pixel size in ``steps``."""
     controls = fields.controls
     points = grid.at(grid.spacing / _POINTS_A_CELL)
-    alone = _reference_pulls(energy, grid.at(reference_step), points, controls)
+    alone = _reference_derivatives(energy, grid.at(reference_step), points, controls)
     between = torch.zeros_like(alone[1:])
     for step in steps:
-        shared = _add_neighbour_pulls(energy, energy.links, grid.at(step), points, fields, between)
+        shared = _add_neighbour_derivatives(energy, energy.links, grid.at(step), points, fields, between)
     # Fine detail places sections best. Where they share little of it, as distant ones do, coarser features decide.
     lacking = [gamma * _COARSE * max(1 - rho / _ENOUGH, 0) for gamma, rho in zip(energy.links, shared, strict=True)]
     for factor in (2, 4) if any(lacking) else ():
-        _add_neighbour_pulls(energy, lacking, grid.at(factor * steps[-1]), points, fields, between)
+        _add_neighbour_derivatives(energy, lacking, grid.at(factor * steps[-1]), points, fields, between)
     if any(energy.references) and len(between) > 1:
         between[:, :2] -= _times(between[:, 2:], _steady_flow(between))
 
@@ -60,44 +57,46 @@ def improve(energy: Energy, grid: Grid, steps: list[float], reference_step: floa
     gradient = points.gather(_spread(alone[:, :2].clone(), between[:, :2], -1)) + regulariser(controls)
     diagonal = points.gather(_spread(alone[:, 2::2].clone(), between[:, 2::2], 1), 2)
     move = _conjugate_gradients(curvature, -free * gradient, diagonal + 4 * stretching + 20 * bending + damping)
-    return energy.settle(grid, Fields(controls + move, fields.flow))
+    return energy.constrain(grid, Fields(controls + move, fields.flow))
 
 
-def _reference_pulls(energy: Energy, level: Level, points: Level, controls: Tensor) -> Tensor:
+def _reference_derivatives(energy: Energy, level: Level, points: Level, controls: Tensor) -> Tensor:
     pool = level.pooling(points)
-    pulls = controls.new_zeros(len(controls), 5, *points.pixels.shape[1:])
+    derivatives = controls.new_zeros(len(controls), 5, *points.pixels.shape[1:])
     before, alike = None, []
     for index, (section, reference) in enumerate(zip(energy.sections, energy.references, strict=True)):
         if reference:
-            pulls[index], errors = Restained.of(section, reference, level, controls[index], energy.softness).pull(pool)
+            derivatives[index], errors = IntensityFit.of(
+                section, reference, level, controls[index], energy.blur_sigma
+            ).gradient_and_hessian(pool)
             if before is not None and energy.links[index - 1]:
-                alike.append(correlation.overall(errors, before).item())
+                alike.append(correlation(errors, before).item())
             before = errors
     # Linked sections pool their references' evidence. But an error that recurs in each of them is one error.
     recurring = min(max(statistics.median(alike or [0]), 0), 0.9)
-    return pulls * ((1 - recurring) / (1 + recurring))
+    return derivatives * ((1 - recurring) / (1 + recurring))
 
 
-def _add_neighbour_pulls(
-    energy: Energy, links: list[float], level: Level, points: Level, fields: Fields, pulls: Tensor
+def _add_neighbour_derivatives(
+    energy: Energy, links: list[float], level: Level, points: Level, fields: Fields, derivatives: Tensor
 ) -> list[float]:
     """Return, besides, how well each section correlates with the next."""
     pool = level.pooling(points)
-    window = round(max(correlation.WINDOW * level.step / points.step, 2), 1)
+    window = round(max(WINDOW * level.step / points.step, 2), 1)
 
     def texture(section: View, controls: Tensor) -> Texture:
         return Texture.of(section, level.positions(controls), level.step, pool)
 
     shared = [0.0] * len(links)
     for index, first, second in energy.linked(fields, links, texture):
-        pulls[index] += links[index] * _NEIGHBOURS * correlation.pull(first, second, pool, window)
-        shared[index] = correlation.overall(first.values, second.values).abs().item()
+        derivatives[index] += links[index] * _NEIGHBOURS * correlation_gradient_and_hessian(first, second, pool, window)
+        shared[index] = correlation(first.values, second.values).abs().item()
     return shared
 
 
-def _steady_flow(pulls: Tensor) -> Tensor:
+def _steady_flow(derivatives: Tensor) -> Tensor:
     """Return the offset that persists from section to section. It is an oblique structure's, and no distortion."""
-    along = blur(pulls.flatten(1), _FLOW_SECTIONS, across=0).view_as(pulls)
+    along = blur(derivatives.flatten(1), _FLOW_SECTIONS, across=0).view_as(derivatives)
     y, x, yy, yx, xx = blur(along, 1.0).unbind(1)
     doubt = 0.015 * (yy + xx).mean() + 1e-9
     yy, xx = yy + doubt, xx + doubt

@@ -12,11 +12,11 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from bigcount.registration.estimation import trend
-from bigcount.registration.estimation.grid import Grid
-from bigcount.registration.estimation.picture import View
+from bigcount.registration.affine.stack import find_trend
+from bigcount.registration.deformable.grid import Grid
+from bigcount.registration.images import View
 
-Seen = TypeVar("Seen")
+Sample = TypeVar("Seen")
 
 
 class Fields(NamedTuple):
@@ -31,42 +31,42 @@ class Energy:
     links: list[float]  #: γ between each section and the next, or 0
     stiffness: float  #: λ
     finest: float  #: the smallest pixel worth sampling
-    softness: float = 0.0  #: how much more blurred the references are than the sections, as a σ
+    blur_sigma: float = 0.0  #: how much more blurred the references are than the sections, as a σ
     holds_first: bool = False  #: the first section is in place, and does not move
 
     @property
-    def floats(self) -> bool:
+    def is_unanchored(self) -> bool:
         """Whether nothing holds the sections but each other."""
         return not (self.holds_first or any(self.references))
 
-    def settle(self, grid: Grid, fields: Fields) -> Fields:
+    def constrain(self, grid: Grid, fields: Fields) -> Fields:
         """Return the nearest allowed deformations."""
-        if self.floats:
+        if self.is_unanchored:
             # Neighbours alone would pull a curved object straight. But what changes steadily through the stack is
             # the object's own shape, since each section is distorted on its own.
-            straightened = fields.controls + summed(fields.flow)
-            shape = steady(straightened)
+            straightened = fields.controls + cumulative_flow(fields.flow)
+            shape = trend_of_fields(straightened)
             fields = Fields(straightened - shape, shape.diff(dim=0))
         return Fields(grid.unfolded(fields.controls), fields.flow)
 
     def linked(
-        self, fields: Fields, links: list[float], see: Callable[[View, Tensor], Seen]
-    ) -> Iterator[tuple[int, Seen, Seen]]:
-        """Yield each link that has weight, with what ``see`` makes of its two sections and their control points."""
+        self, fields: Fields, links: list[float], sample: Callable[[View, Tensor], Sample]
+    ) -> Iterator[tuple[int, Sample, Sample]]:
+        """Yield each link that has weight, with what ``sample`` makes of its two sections and their control points."""
         kept = None
         for index, (weight, flows) in enumerate(zip(links, fields.flow.flatten(1).any(1).tolist(), strict=True)):
             first, kept = kept, None
             if weight:
-                first = see(self.sections[index], fields.controls[index]) if first is None else first
-                second = see(self.sections[index + 1], fields.controls[index + 1] + fields.flow[index])
+                first = sample(self.sections[index], fields.controls[index]) if first is None else first
+                second = sample(self.sections[index + 1], fields.controls[index + 1] + fields.flow[index])
                 kept = None if flows else second
                 yield index, first, second
 
 
-def summed(flow: Tensor) -> Tensor:
+def cumulative_flow(flow: Tensor) -> Tensor:
     """Return, for each section, the sum of what the links before it hold."""
     return torch.cat([flow.new_zeros(1, *flow.shape[1:]), flow.cumsum(0)])
 
 
-def steady(fields: Tensor) -> Tensor:
-    return fields.new_tensor(trend.of(fields.flatten(1).cpu().numpy())).view_as(fields)
+def trend_of_fields(fields: Tensor) -> Tensor:
+    return fields.new_tensor(find_trend(fields.flatten(1).cpu().numpy())).view_as(fields)

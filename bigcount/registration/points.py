@@ -13,7 +13,7 @@ from bigcount.errors import BigcountError
 from bigcount.geometry import nearest_voxels
 from bigcount.io.output import REGISTRATION, OutputFolder
 from bigcount.io.points import as_points, coordinate_columns, read_point_table
-from bigcount.registration.saved import load
+from bigcount.registration.transforms import load_transforms
 
 _DECIMALS = 4
 _FURTHEST = 1e9
@@ -45,7 +45,7 @@ def map_points(
     """
     if to not in ("volume", "section"):
         raise BigcountError(f"Points cannot be mapped to {to!r}; choose volume or section.")
-    placements = load(registration).alignment.placements
+    placements = load_transforms(registration).alignment.placements
     source = Path(points) if isinstance(points, str | os.PathLike) else None
     folder = OutputFolder(Path(registration), REGISTRATION)
     if out is not None:

@@ -17,7 +17,7 @@ from bigcount.blockwise.run import Runner
 from bigcount.blockwise.task import release
 from bigcount.errors import BigcountError
 from bigcount.progress import Progress
-from bigcount.registration.section import Section
+from bigcount.registration.sections import Section
 
 
 @dataclass(frozen=True)

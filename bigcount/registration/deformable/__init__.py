@@ -1,0 +1,1 @@
+"""Deformable registration: a B-spline for each section, all found at once."""
