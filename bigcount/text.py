@@ -1,6 +1,6 @@
 """Write sizes, names and lists for people."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import PureWindowsPath
 
 
@@ -27,6 +27,11 @@ def number(value: float | None) -> str:
     if isinstance(value, int):
         return f"{value:,}"
     return f"{float(f'{value:.3g}'):,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def few(names: Sequence[str], most: int = 6) -> str:
+    """List the first of some names, such as ``a.png, b.png and 3 more``."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def file_name(path: str) -> str:

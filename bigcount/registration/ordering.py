@@ -10,10 +10,10 @@ from pathlib import Path
 from bigcount.errors import BigcountError
 from bigcount.io.folders import natural_order
 from bigcount.io.readers.slices import read_axes, sequences
+from bigcount.text import few
 
 LONGEST_GAP = 50
 _MARKER = re.compile(r"(?i)(?<![a-z])(?:cd|ck|krt|il-?)$")  # CD3, CD4 and CD8 are stains, and no series
-_NAMES_SHOWN = 6
 logger = logging.getLogger("bigcount")
 
 Places = Sequence[Path | None]  #: a file for each plane, or None where it is missing
@@ -91,11 +91,6 @@ def pair_references(sections: Places, references: Sequence[Path]) -> list[Path |
             "give each section one reference of the same name or number."
         )
     return paired
-
-
-def few(names: Sequence[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def _plane_numbers(sections: Places, numbers: dict[Path, int]) -> list[int | None]:

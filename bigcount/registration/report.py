@@ -19,12 +19,11 @@ import bigcount
 from bigcount.blockwise.run import Runner
 from bigcount.io.ome_zarr import Pyramid
 from bigcount.registration.deformable.solve import RegistrationOptions
-from bigcount.registration.ordering import few
 from bigcount.registration.sections import PixelFormat, Section, Stack
 from bigcount.registration.transforms import FIGURES, FORMAT_VERSION, Alignment, SavedTransforms, Size, figures
 from bigcount.registration.warp import Warped
 from bigcount.report.page import HELPERS, Chart, Line, image_url, line_chart, render_page
-from bigcount.text import show
+from bigcount.text import few, show
 
 Row = dict[str, Any]
 

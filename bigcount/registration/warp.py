@@ -33,10 +33,10 @@ from bigcount.io import ome_zarr as ome_writer
 from bigcount.io.ome_zarr import ContrastLimits, Pyramid, omero, plan_plane_levels, shrink_box
 from bigcount.io.output import OutputFolder, discard, local_path, require_new, require_outside
 from bigcount.progress import Progress
-from bigcount.registration.ordering import few, stem
+from bigcount.registration.ordering import stem
 from bigcount.registration.sections import PixelFormat, Read, Section, open_stack
 from bigcount.registration.transforms import Floats, SavedTransforms, Size, Transform, load_transforms
-from bigcount.text import show
+from bigcount.text import few, show
 
 _SIDES = (4096, 2048, 1024, 512)
 _SQUARE_BYTES = 2**26
