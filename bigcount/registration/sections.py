@@ -9,7 +9,6 @@ import math
 import os
 import statistics
 import uuid
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,13 +24,13 @@ from bigcount.errors import BigcountError
 from bigcount.io.image import Image, Index, Level, StoredArray, digest_states, to_micrometres
 from bigcount.io.readers import find_reader, is_foreign, is_named_as_image
 from bigcount.io.readers.planes import to_axes
+from bigcount.io.readers.png_jpeg import Picture, is_picture, read_picture
 from bigcount.io.readers.tiff import PagedTiff, raising_complaints, read_tiff
 from bigcount.io.readers.zarr import is_zarr
 from bigcount.io.remote import is_url
 from bigcount.io.sources import open_source
 from bigcount.io.volume import read_errors
 from bigcount.registration.ordering import pair_references, put_in_order, with_gaps
-from bigcount.registration.picture import JPEG, PNG, read_picture
 from bigcount.registration.transforms import Size
 from bigcount.text import show
 
@@ -39,24 +38,18 @@ from bigcount.text import show
 Read = Callable[[slice, slice], NDArray[Any]]
 RGB = ("R", "G", "B")
 
-_VALUES_AT_ONCE = 2**22
-_LARGEST = 1e30  # sums of such values stay finite in single precision
-
-MOST_CHANNELS = 64
-#: A pyramid's level may have lost or gained part of a pixel at its edge, so it must be this much finer than needed.
-_OVERSAMPLING = 8
-
-
 SIDES = (16, 2**18)
-MOST_PLANES = 20_000
+MOST_PLANES, MOST_CHANNELS = 20_000, 64
 _PICTURES = (".png", ".jpg", ".jpeg", ".jp2", ".bmp", ".gif", ".webp", ".heic")
-
-
+_VALUES_AT_ONCE = 2**22
+_LARGEST = 1e30  # below the bound of ``is_usable``, at which the sum of a section's channels could overflow float32
+#: A pyramid's level may have lost or gained part of a pixel at its edge, so it must be this much finer than needed.
+_OVERSAMPLING, _DRAFT_OVERSAMPLING = 8, 4
 logger = logging.getLogger("bigcount")
 
 
 @dataclass(frozen=True, eq=False)
-class Section(ABC):
+class Section:
     name: str
     shape: Size
     dtype: np.dtype[Any]
@@ -64,71 +57,18 @@ class Section(ABC):
     stamp: str  #: changes whenever the pixels may have
     spacing_um: tuple[float | None, ...]  #: z, y, x, as far as its file says
     chunk: Size  #: what has to be decoded to read one pixel
+    title: str  #: what an error calls its file
+    levels: tuple[Any, ...]  #: the reader's arrays, from the full size down
+    axes: str  #: of those arrays
+    z: int  #: its plane in them
+    palette: NDArray[np.uint8] | None = None  #: (3, values)
 
     @property
     def is_one_chunk(self) -> bool:
         return all(chunk >= side for chunk, side in zip(self.chunk, self.shape, strict=True))
 
-    @abstractmethod
     def open(self) -> Read:
-        """Prepare to read regions at full size."""
-
-    @abstractmethod
-    def reduced(self, shape: Size) -> NDArray[np.float32]:
-        """Return the whole image, area-averaged to (channel, *shape), with 0 for what is not finite."""
-
-    def grey(self, shape: Size) -> NDArray[np.float32]:
-        """As ``reduced``, with the channels averaged."""
-        grey: NDArray[np.float32] = self.reduced(shape).mean(axis=0)
-        return grey
-
-
-def area_average(
-    read: Read, extent: tuple[float, float], channels: int, chunk_rows: int, shape: Size
-) -> NDArray[np.float32]:
-    """Average an image to another shape, a part at a time. Its last row and column may lie only partly in ``extent``.
-
-    >>> image = np.array([[[0, 3, 6]]])
-    >>> area_average(lambda ys, xs: image[:, ys, xs], (1, 3), 1, 1, (1, 2))
-    array([[[1., 5.]]], dtype=float32)
-    """
-    down, across = (_overlaps(*pair) for pair in zip(extent, shape, strict=True))
-    height, width = down.shape[1], across.shape[1]
-    rows = max(_VALUES_AT_ONCE // (channels * width), 1)
-    band_rows = -(-rows // chunk_rows) * chunk_rows
-    means = np.zeros((channels, *shape), np.float32)
-    for top in range(0, height, band_rows):
-        band = read(slice(top, min(top + band_rows, height)), slice(0, width))
-        for start in range(0, band.shape[1], rows):
-            part = band[:, start : start + rows]
-            weights = down[:, top + start : top + start + part.shape[1]]
-            reached = slice(weights.indices.min(), weights.indices.max() + 1)
-            for mean, pixels in zip(means, part, strict=True):
-                if pixels.dtype.kind == "f":
-                    pixels = np.where(np.abs(pixels) < np.float32(_LARGEST), pixels, 0)
-                mean[reached] += (across @ (weights[reached] @ pixels.astype(np.float32)).T).T
-    return means
-
-
-def _overlaps(extent: float, count: int) -> Any:
-    """Return the sparse (count, pixels) matrix of the share that each pixel has in each of ``count`` equal spans."""
-    pixels = int(np.ceil(extent))
-    cuts = np.union1d(np.linspace(0, extent, count + 1), np.arange(pixels))
-    middles = (cuts[:-1] + cuts[1:]) / 2
-    spans = np.minimum(middles * count / extent, count - 1).astype(int)
-    shares = (np.diff(cuts) * count / extent).astype(np.float32)
-    return sparse.csc_array((shares, (spans, np.minimum(middles, pixels - 1).astype(int))), (count, pixels))
-
-
-@dataclass(frozen=True, eq=False)
-class Plane(Section):
-    title: str  #: for messages
-    levels: tuple[Any, ...]  #: arrays, from the full size down
-    axes: str
-    z: int
-    palette: NDArray[np.uint8] | None = None  #: (3, values)
-
-    def open(self) -> Read:
+        """Return a function that reads regions at full size. A section of one chunk is decoded now, once."""
         read = functools.partial(self._read, self.levels[0])
         if not self.is_one_chunk:
             return read
@@ -136,13 +76,31 @@ class Plane(Section):
         return lambda ys, xs: pixels[:, ys, xs]
 
     def reduced(self, shape: Size) -> NDArray[np.float32]:
+        """Return the whole image, area-averaged to (channel, *shape), with 0 for what is not finite."""
+
         def is_enough(array: Any) -> bool:
             sides = zip(self.shape, _size(array.shape, self.axes), shape, strict=True)
             return all(side >= wanted * (_OVERSAMPLING if full % side else 2) for full, side, wanted in sides)
 
         array = [self.levels[0], *filter(is_enough, self.levels[1:])][-1]
+        if isinstance(array, Picture):
+            return self._reduced_draft(array, shape)
         read, size = functools.partial(self._read, array), _size(array.shape, self.axes)
-        return area_average(read, size, len(self.channels), self.chunk[0], shape)
+        return _area_average(read, size, len(self.channels), self.chunk[0], shape)
+
+    def grey(self, shape: Size) -> NDArray[np.float32]:
+        """Return the mean of the channels, area-averaged to ``shape``."""
+        grey: NDArray[np.float32] = self.reduced(shape).mean(axis=0)
+        return grey
+
+    def _reduced_draft(self, picture: Picture, shape: Size) -> NDArray[np.float32]:
+        """Reduce a PNG or JPEG as it is stored, from a quick small decoding, and only then turn it upright."""
+        shrink = min(self.shape[0] // shape[0], self.shape[1] // shape[1]) // _DRAFT_OVERSAMPLING
+        with read_errors(self.title):
+            pixels, extent = picture.draft(max(shrink, 1))
+        stored = shape[::-1] if picture.turn[0] else shape
+        means = _area_average(lambda ys, xs: pixels[:, ys, xs], extent, len(pixels), 1, stored)
+        return np.ascontiguousarray(picture.upright(means))
 
     def _read(self, array: Any, ys: slice, xs: slice) -> NDArray[Any]:
         with read_errors(self.title):
@@ -153,126 +111,6 @@ class Plane(Section):
         if self.palette is not None:
             return self.palette[:, pixels]
         return np.asarray(pixels if "c" in order else pixels[None])
-
-
-def read_tiff_section(path: Path, is_labels: bool) -> Plane:
-    """Read a TIFF that holds one section. Pages that are labelled as nothing else are its channels."""
-    with raising_complaints(), tifffile.TiffFile(path) as tiff:
-        series = tiff.series[0]
-        page, labelled = series.keyframe, dict(zip(series.axes, series.shape, strict=True))
-        # ImageJ's palettes only say how to show the values.
-        is_indexed = page.photometric == tifffile.PHOTOMETRIC.PALETTE and not (tiff.is_imagej or is_labels)
-        colours = page.colormap if is_indexed and page.bitspersample <= 8 else None
-        is_colour = page.photometric == tifffile.PHOTOMETRIC.YCBCR
-    image = read_tiff(path)[0].open()
-    others = [axis for axis, size in labelled.items() if axis not in "YX" and size > 1]
-    if others[1:] or {"Z", "T"} & set(others):
-        raise BigcountError(f"{path} holds several planes; give it alone as the stack, or save one file a section.")
-    axes = "".join(axis if axis in "yx" else "c" for axis in image.axes)
-    plane = _plane(path.name, str(path), replace(image, axes=axes, channels=RGB if is_colour else image.channels), 0)
-    if colours is None:
-        return plane
-    return replace(plane, channels=RGB, palette=(colours >> 8 if colours.max() > 255 else colours).astype(np.uint8))
-
-
-def read_array(name: str, array: Any) -> Plane:
-    """Take a NumPy or dask array of (y, x) or (y, x, channel)."""
-    if getattr(array, "ndim", 0) not in (2, 3):
-        raise BigcountError(f"{name} is no image; give a path, or an array of (y, x) or (y, x, channel).")
-    array = array if hasattr(array, "compute") else np.asarray(array)
-    is_colour = array.shape[2:] == (3,) and array.dtype == np.uint8
-    return _plane(name, name, Image([Level(array)], "yxc"[: array.ndim], RGB if is_colour else ()), 0)
-
-
-def read_volume(source: Any) -> list[Plane]:
-    """Return the planes of a file or store that holds all sections."""
-    is_tiff = isinstance(source, str | os.PathLike) and find_reader(Path(source)) is read_tiff
-    if is_tiff and (pages := _unequal_pages(Path(source))):
-        return pages
-    opened = open_source(source)
-    if opened.scenes[1:]:
-        raise BigcountError(f"{opened.name} holds several stacks; save one with `bigcount convert` and --scene.")
-    with read_errors(opened.name):
-        image = opened.scenes[0].open()
-        image = replace(image, levels=image.levels[image.level :])
-        shape = image.levels[0].array.shape
-        depths = [i for i, axis in enumerate(image.axes) if axis not in "cyx" and shape[i] > 1]
-        if len(depths) != 1:
-            raise BigcountError(
-                f"{opened.name} measures {show(shape)}, along {image.axes}, and is not one stack of sections; "
-                "give a folder of them, or name its axes with `bigcount convert` and --axes."
-            )
-        axes = "".join("z" if i in depths else axis.replace("z", "?") for i, axis in enumerate(image.axes))
-        image, name = replace(image, axes=axes), Path(opened.name).name
-        return [_plane(f"{name} plane {z}", opened.name, image, z) for z in range(shape[depths[0]])]
-
-
-def _unequal_pages(path: Path) -> list[Plane]:
-    """Return a section for each page of a plain TIFF whose pages do not make one array."""
-    with read_errors(str(path)), raising_complaints(), tifffile.TiffFile(path) as tiff:
-        if tiff.is_ome or tiff.is_imagej or tiff.is_lsm:
-            return []
-        pages = [page.aspage() for page in tiff.pages]
-        pages = [page for page in pages if not page.is_reduced]
-        if len({(page.shape, page.dtype) for page in pages}) == 1 and len(tiff.series) == 1:
-            return []
-        planes = []
-        for z, page in enumerate(pages):
-            array = PagedTiff.of([tifffile.TiffPageSeries([page])], page.shape, None)
-            names = (*RGB, "A")[: page.samplesperpixel] if page.samplesperpixel > 2 else ()
-            image = Image([Level(array)], to_axes(page.axes, ""), names)
-            planes.append(_plane(f"{path.name} plane {z}", str(path), image, 0))
-        return planes
-
-
-def _plane(name: str, title: str, image: Image, z: int) -> Plane:
-    full = image.levels[0].array
-    axes = "".join(axis if size > 1 or axis in "yx" else "?" for axis, size in zip(image.axes, full.shape, strict=True))
-    count, dtype = math.prod(_along(full.shape, axes, "c")), np.dtype(full.dtype)
-    if dtype.kind not in "buif" or dtype.itemsize > 8:
-        raise BigcountError(f"{title} holds {dtype} values; give integers or floats of up to 64 bits.")
-    if axes.count("c") > 1 or count > MOST_CHANNELS:
-        raise BigcountError(f"{title} measures {show(full.shape)}; give sections of at most {MOST_CHANNELS} channels.")
-    # A level that has fewer planes has mixed the sections.
-    arrays = [
-        each.array for each in image.levels if _along(each.array.shape, axes, "z") == _along(full.shape, axes, "z")
-    ]
-    wholes = [_index(each.shape, axes, z, *(slice(0, side) for side in _size(each.shape, axes))) for each in arrays]
-    is_stored = isinstance(full, StoredArray)
-    return Plane(
-        name=name,
-        shape=_size(full.shape, axes),
-        dtype=np.dtype(np.uint8) if dtype.kind == "b" else dtype.newbyteorder("="),
-        channels=tuple(each or None for each in image.channels) if len(image.channels) == count else (None,) * count,
-        stamp=_stamp(full, wholes[0]),
-        spacing_um=tuple(map(to_micrometres, image.levels[0].steps)),
-        chunk=_size(full.chunks if is_stored else getattr(full, "chunksize", (1,) * full.ndim), axes),
-        title=title,
-        levels=tuple(each.narrow(whole) for each, whole in zip(arrays, wholes, strict=True)) if is_stored else (full,),
-        axes=axes,
-        z=z,
-    )
-
-
-def _stamp(array: Any, whole: Index) -> str:
-    if isinstance(array, np.ndarray):
-        pixels = hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
-        return digest_states((array.shape, array.dtype.str, pixels), [])
-    entries = array.narrow(whole).listing(whole) if isinstance(array, StoredArray) else None
-    return uuid.uuid4().hex if entries is None else digest_states(whole, entries)
-
-
-def _along(values: Sequence[int], axes: str, wanted: str) -> list[int]:
-    return [int(value) for value, axis in zip(values, axes, strict=True) if axis == wanted]
-
-
-def _size(values: Sequence[int], axes: str) -> Size:
-    return int(values[axes.index("y")]), int(values[axes.index("x")])
-
-
-def _index(shape: Sequence[int], axes: str, z: int, ys: slice, xs: slice) -> Index:
-    fixed: dict[str, int | slice] = {"z": z, "y": ys, "x": xs}
-    return tuple(slice(0, size) if axis == "c" else fixed.get(axis, 0) for axis, size in zip(axes, shape, strict=True))
 
 
 @dataclass(frozen=True)
@@ -299,99 +137,6 @@ def open_stack(sections: Any, references: Any = None, *, is_labels: bool = False
         return Stack(images, _open_images(pair_references(places, others), "reference", False), paths)
     found = _open_images(others or references, "reference", False)
     return Stack(images, _pair_by_order(images, found), paths)
-
-
-def _as_list(given: Any) -> Sequence[Any]:
-    return given if isinstance(given, list | tuple) else [given]
-
-
-def _is_path(given: Any) -> bool:
-    return isinstance(given, str | os.PathLike) and not is_url(given)
-
-
-def _list_folder(given: Any) -> list[Path] | None:
-    """Return a folder's images in order, or None if this is no folder of them."""
-    if not _is_path(given) or not (folder := Path(given)).is_dir() or is_zarr(folder):
-        return None
-    with read_errors(str(folder)):
-        files = [path for path in folder.iterdir() if not (path.name.startswith(".") or path.is_dir())]
-        # What is only named as an image is listed to be refused, or the stack would lack a section unnoticed.
-        images = [path for path in files if _is_named_as_image(path) or _is_picture(path) or _is_tiff(path)]
-    if not images:
-        raise BigcountError(f"{folder} holds no PNG, JPEG or TIFF image; give the folder that holds the sections.")
-    _require_few(len(images))
-    return put_in_order(images)
-
-
-def _is_named_as_image(path: Path) -> bool:
-    return path.suffix.lower() in _PICTURES or is_named_as_image(path) or is_foreign(path)
-
-
-def _is_picture(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(PNG)).startswith((PNG, JPEG))
-
-
-def _is_tiff(path: Path) -> bool:
-    return find_reader(path) is read_tiff
-
-
-def _open_images(given: Any, kind: str, is_labels: bool) -> list[Section | None]:
-    images: list[Section | None]
-    if _is_path(given) and _is_picture(Path(given)):
-        raise BigcountError(f"{given} is a single image; give the folder that holds the {kind}s.")
-    if isinstance(given, str | os.PathLike | zarr.Group) or (isinstance(given, zarr.Array) and given.ndim == 3):
-        images = [*read_volume(given)]
-    elif isinstance(given, list | tuple) or getattr(given, "ndim", 0) in (3, 4):
-        _require_few(count := given.shape[0] if hasattr(given, "shape") else len(given))
-        images = [_open_image(given[z], f"{kind} {z}", is_labels) for z in range(count)]
-    else:
-        raise BigcountError(f"The {kind}s are no stack; give a folder, a volume, or a list of paths or arrays.")
-    _require_few(len(images))
-    if not any(images):
-        raise BigcountError(f"There is no {kind} in the list; give a path or an array for each.")
-    for image in filter(None, images):
-        if min(image.shape) < SIDES[0] or max(image.shape) > SIDES[1]:
-            raise BigcountError(
-                f"{image.name} measures {show(image.shape)} pixels; give {kind}s of {SIDES[0]} to {SIDES[1]:,} a side."
-            )
-    return images
-
-
-def _open_image(given: Any, name: str, is_labels: bool) -> Section | None:
-    if given is None:
-        return None
-    if not _is_path(given):
-        return read_array(name, given)
-    if not (path := Path(given)).exists():
-        raise BigcountError(f"{path} does not exist; check the path.")
-    with read_errors(str(path)):
-        if read := read_picture if _is_picture(path) else read_tiff_section if _is_tiff(path) else None:
-            # A file's name need not be valid Unicode, but one in a table must be.
-            return replace(read(path, is_labels), name=path.name.encode(errors="backslashreplace").decode())
-    raise BigcountError(f"{path} is not a PNG, JPEG or TIFF image; save it as one, or move it away.")
-
-
-def _require_few(planes: int) -> None:
-    if planes > MOST_PLANES:
-        raise BigcountError(f"The stack has {planes:,} planes, more than {MOST_PLANES:,}; register it in parts.")
-
-
-def _pair_by_order(sections: list[Section | None], references: list[Section | None]) -> list[Section | None]:
-    """Take a reference for each plane, or one for each section that is there."""
-    present = sum(map(bool, sections))
-    if len(references) == present:
-        remaining = iter(references)
-        references = [section and next(remaining) for section in sections]
-    if len(references) != len(sections) or any(a and not b for a, b in zip(sections, references, strict=True)):
-        names = [reference.name for reference in references if reference]
-        raise BigcountError(
-            f"The {len(names)} references, {names[0]} to {names[-1]}, cannot be paired with {present} sections; "
-            "give one for each section, in the same order."
-        )
-    return references
 
 
 @dataclass(frozen=True)
@@ -442,3 +187,253 @@ def stated_spacing(sections: Sequence[Section | None]) -> tuple[float | None, ..
     """Return the median of what the files say along z, y and x, in µm."""
     along = zip(*(section.spacing_um for section in sections if section), strict=True)
     return tuple(statistics.median_low(known) if (known := list(filter(None, sizes))) else None for sizes in along)
+
+
+def _as_list(given: Any) -> Sequence[Any]:
+    return given if isinstance(given, list | tuple) else [given]
+
+
+def _is_path(given: Any) -> bool:
+    return isinstance(given, str | os.PathLike) and not is_url(given)
+
+
+def _list_folder(given: Any) -> list[Path] | None:
+    """Return a folder's images in order, or None if this is no folder of them."""
+    if not _is_path(given) or not (folder := Path(given)).is_dir() or is_zarr(folder):
+        return None
+    with read_errors(str(folder)):
+        files = [path for path in folder.iterdir() if not (path.name.startswith(".") or path.is_dir())]
+        # What is only named as an image is listed to be refused, or the stack would lack a section unnoticed.
+        images = [path for path in files if _is_named_as_image(path) or is_picture(path) or _is_tiff(path)]
+    if not images:
+        raise BigcountError(f"{folder} holds no PNG, JPEG or TIFF image; give the folder that holds the sections.")
+    _require_few(len(images))
+    return put_in_order(images)
+
+
+def _is_named_as_image(path: Path) -> bool:
+    return path.suffix.lower() in _PICTURES or is_named_as_image(path) or is_foreign(path)
+
+
+def _is_tiff(path: Path) -> bool:
+    return find_reader(path) is read_tiff
+
+
+def _open_images(given: Any, kind: str, is_labels: bool) -> list[Section | None]:
+    images: list[Section | None]
+    if _is_path(given) and is_picture(Path(given)):
+        raise BigcountError(f"{given} is a single image; give the folder that holds the {kind}s.")
+    if isinstance(given, str | os.PathLike | zarr.Group) or (isinstance(given, zarr.Array) and given.ndim == 3):
+        images = [*_read_volume(given)]
+    elif isinstance(given, list | tuple) or getattr(given, "ndim", 0) in (3, 4):
+        _require_few(count := given.shape[0] if hasattr(given, "shape") else len(given))
+        images = [_open_image(given[z], f"{kind} {z}", is_labels) for z in range(count)]
+    else:
+        raise BigcountError(f"The {kind}s are no stack; give a folder, a volume, or a list of paths or arrays.")
+    _require_few(len(images))
+    if not any(images):
+        raise BigcountError(f"There is no {kind} in the list; give a path or an array for each.")
+    for image in filter(None, images):
+        if min(image.shape) < SIDES[0] or max(image.shape) > SIDES[1]:
+            raise BigcountError(
+                f"{image.name} measures {show(image.shape)} pixels; give {kind}s of {SIDES[0]} to {SIDES[1]:,} a side."
+            )
+    return images
+
+
+def _open_image(given: Any, name: str, is_labels: bool) -> Section | None:
+    if given is None:
+        return None
+    if not _is_path(given):
+        return _read_array(name, given)
+    if not (path := Path(given)).exists():
+        raise BigcountError(f"{path} does not exist; check the path.")
+    with read_errors(str(path)):
+        if read := _read_picture if is_picture(path) else _read_tiff if _is_tiff(path) else None:
+            # A file's name need not be valid Unicode, but one in a table must be.
+            return replace(read(path, is_labels), name=path.name.encode(errors="backslashreplace").decode())
+    raise BigcountError(f"{path} is not a PNG, JPEG or TIFF image; save it as one, or move it away.")
+
+
+def _require_few(planes: int) -> None:
+    if planes > MOST_PLANES:
+        raise BigcountError(f"The stack has {planes:,} planes, more than {MOST_PLANES:,}; register it in parts.")
+
+
+def _pair_by_order(sections: list[Section | None], references: list[Section | None]) -> list[Section | None]:
+    """Take a reference for each plane, or one for each section that is there."""
+    present = sum(map(bool, sections))
+    if len(references) == present:
+        remaining = iter(references)
+        references = [section and next(remaining) for section in sections]
+    if len(references) != len(sections) or any(a and not b for a, b in zip(sections, references, strict=True)):
+        names = [reference.name for reference in references if reference]
+        raise BigcountError(
+            f"The {len(names)} references, {names[0]} to {names[-1]}, cannot be paired with {present} sections; "
+            "give one for each section, in the same order."
+        )
+    return references
+
+
+def _read_picture(path: Path, is_labels: bool) -> Section:
+    return _section_of(path.name, str(path), read_picture(path, is_labels), 0)
+
+
+def _read_tiff(path: Path, is_labels: bool) -> Section:
+    """Read a TIFF that holds one section. Pages that are labelled as nothing else are its channels."""
+    # The reader gives no palette, and takes pages without a label for planes.
+    with raising_complaints(), tifffile.TiffFile(path) as tiff:
+        series = tiff.series[0]
+        page, labelled = series.keyframe, dict(zip(series.axes, series.shape, strict=True))
+        # ImageJ's palettes only say how to show the values.
+        is_indexed = page.photometric == tifffile.PHOTOMETRIC.PALETTE and not (tiff.is_imagej or is_labels)
+        colours = page.colormap if is_indexed and page.bitspersample <= 8 else None
+        is_colour = page.photometric == tifffile.PHOTOMETRIC.YCBCR
+    image = read_tiff(path)[0].open()
+    others = [axis for axis, size in labelled.items() if axis not in "YX" and size > 1]
+    if others[1:] or {"Z", "T"} & set(others):
+        raise BigcountError(f"{path} holds several planes; give it alone as the stack, or save one file a section.")
+    axes = "".join(axis if axis in "yx" else "c" for axis in image.axes)
+    plane = _section_of(
+        path.name, str(path), replace(image, axes=axes, channels=RGB if is_colour else image.channels), 0
+    )
+    if colours is None:
+        return plane
+    return replace(plane, channels=RGB, palette=(colours >> 8 if colours.max() > 255 else colours).astype(np.uint8))
+
+
+def _read_array(name: str, array: Any) -> Section:
+    """Take a NumPy or dask array of (y, x) or (y, x, channel)."""
+    if getattr(array, "ndim", 0) not in (2, 3):
+        raise BigcountError(f"{name} is no image; give a path, or an array of (y, x) or (y, x, channel).")
+    array = array if hasattr(array, "compute") else np.asarray(array)
+    is_colour = array.shape[2:] == (3,) and array.dtype == np.uint8
+    return _section_of(name, name, Image([Level(array)], "yxc"[: array.ndim], RGB if is_colour else ()), 0)
+
+
+def _read_volume(source: Any) -> list[Section]:
+    """Return the planes of a file or store that holds all sections."""
+    is_tiff = isinstance(source, str | os.PathLike) and find_reader(Path(source)) is read_tiff
+    if is_tiff and (pages := _unequal_pages(Path(source))):
+        return pages
+    opened = open_source(source)
+    if opened.scenes[1:]:
+        raise BigcountError(f"{opened.name} holds several stacks; save one with `bigcount convert` and --scene.")
+    with read_errors(opened.name):
+        image = opened.scenes[0].open()
+        image = replace(image, levels=image.levels[image.level :])
+        shape = image.levels[0].array.shape
+        depths = [i for i, axis in enumerate(image.axes) if axis not in "cyx" and shape[i] > 1]
+        if len(depths) != 1:
+            raise BigcountError(
+                f"{opened.name} measures {show(shape)}, along {image.axes}, and is not one stack of sections; "
+                "give a folder of them, or name its axes with `bigcount convert` and --axes."
+            )
+        axes = "".join("z" if i in depths else axis.replace("z", "?") for i, axis in enumerate(image.axes))
+        image, name = replace(image, axes=axes), Path(opened.name).name
+        return [_section_of(f"{name} plane {z}", opened.name, image, z) for z in range(shape[depths[0]])]
+
+
+def _unequal_pages(path: Path) -> list[Section]:
+    """Return a section for each page of a plain TIFF whose pages do not make one array."""
+    with read_errors(str(path)), raising_complaints(), tifffile.TiffFile(path) as tiff:
+        if tiff.is_ome or tiff.is_imagej or tiff.is_lsm:
+            return []
+        pages = [page.aspage() for page in tiff.pages]
+        pages = [page for page in pages if not page.is_reduced]
+        if len({(page.shape, page.dtype) for page in pages}) == 1 and len(tiff.series) == 1:
+            return []
+        planes = []
+        for z, page in enumerate(pages):
+            array = PagedTiff.of([tifffile.TiffPageSeries([page])], page.shape, None)
+            names = (*RGB, "A")[: page.samplesperpixel] if page.samplesperpixel > 2 else ()
+            image = Image([Level(array)], to_axes(page.axes, ""), names)
+            planes.append(_section_of(f"{path.name} plane {z}", str(path), image, 0))
+        return planes
+
+
+def _section_of(name: str, title: str, image: Image, z: int) -> Section:
+    full = image.levels[0].array
+    axes = "".join(axis if size > 1 or axis in "yx" else "?" for axis, size in zip(image.axes, full.shape, strict=True))
+    count, dtype = math.prod(_along(full.shape, axes, "c")), np.dtype(full.dtype)
+    if dtype.kind not in "buif" or dtype.itemsize > 8:
+        raise BigcountError(f"{title} holds {dtype} values; give integers or floats of up to 64 bits.")
+    if axes.count("c") > 1 or count > MOST_CHANNELS:
+        raise BigcountError(f"{title} measures {show(full.shape)}; give sections of at most {MOST_CHANNELS} channels.")
+    # A level that has fewer planes has mixed the sections.
+    arrays = [
+        each.array for each in image.levels if _along(each.array.shape, axes, "z") == _along(full.shape, axes, "z")
+    ]
+    wholes = [_index(each.shape, axes, z, *(slice(0, side) for side in _size(each.shape, axes))) for each in arrays]
+    is_stored = isinstance(full, StoredArray)
+    return Section(
+        name=name,
+        shape=_size(full.shape, axes),
+        dtype=np.dtype(np.uint8) if dtype.kind == "b" else dtype.newbyteorder("="),
+        channels=tuple(each or None for each in image.channels) if len(image.channels) == count else (None,) * count,
+        stamp=_stamp(full, wholes[0]),
+        spacing_um=tuple(map(to_micrometres, image.levels[0].steps)),
+        chunk=_size(full.chunks if is_stored else getattr(full, "chunksize", (1,) * full.ndim), axes),
+        title=title,
+        levels=tuple(each.narrow(whole) for each, whole in zip(arrays, wholes, strict=True)) if is_stored else (full,),
+        axes=axes,
+        z=z,
+    )
+
+
+def _stamp(array: Any, whole: Index) -> str:
+    if isinstance(array, np.ndarray):
+        pixels = hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
+        return digest_states((array.shape, array.dtype.str, pixels), [])
+    entries = array.narrow(whole).listing(whole) if isinstance(array, StoredArray) else None
+    return uuid.uuid4().hex if entries is None else digest_states(whole, entries)
+
+
+def _along(values: Sequence[int], axes: str, wanted: str) -> list[int]:
+    return [int(value) for value, axis in zip(values, axes, strict=True) if axis == wanted]
+
+
+def _size(values: Sequence[int], axes: str) -> Size:
+    return int(values[axes.index("y")]), int(values[axes.index("x")])
+
+
+def _index(shape: Sequence[int], axes: str, z: int, ys: slice, xs: slice) -> Index:
+    fixed: dict[str, int | slice] = {"z": z, "y": ys, "x": xs}
+    return tuple(slice(0, size) if axis == "c" else fixed.get(axis, 0) for axis, size in zip(axes, shape, strict=True))
+
+
+def _area_average(
+    read: Read, extent: tuple[float, float], channels: int, chunk_rows: int, shape: Size
+) -> NDArray[np.float32]:
+    """Average an image to another shape, a part at a time. Its last row and column may lie only partly in ``extent``.
+
+    >>> image = np.array([[[0, 3, 6]]])
+    >>> _area_average(lambda ys, xs: image[:, ys, xs], (1, 3), 1, 1, (1, 2))
+    array([[[1., 5.]]], dtype=float32)
+    """
+    down, across = (_overlaps(*pair) for pair in zip(extent, shape, strict=True))
+    height, width = down.shape[1], across.shape[1]
+    rows = max(_VALUES_AT_ONCE // (channels * width), 1)
+    band_rows = -(-rows // chunk_rows) * chunk_rows
+    means = np.zeros((channels, *shape), np.float32)
+    for top in range(0, height, band_rows):
+        band = read(slice(top, min(top + band_rows, height)), slice(0, width))
+        for start in range(0, band.shape[1], rows):
+            part = band[:, start : start + rows]
+            weights = down[:, top + start : top + start + part.shape[1]]
+            reached = slice(weights.indices.min(), weights.indices.max() + 1)
+            for mean, pixels in zip(means, part, strict=True):
+                if pixels.dtype.kind == "f":
+                    pixels = np.where(np.abs(pixels) < np.float32(_LARGEST), pixels, 0)
+                mean[reached] += (across @ (weights[reached] @ pixels.astype(np.float32)).T).T
+    return means
+
+
+def _overlaps(extent: float, count: int) -> Any:
+    """Return the sparse (count, pixels) matrix of the share that each pixel has in each of ``count`` equal spans."""
+    pixels = int(np.ceil(extent))
+    cuts = np.union1d(np.linspace(0, extent, count + 1), np.arange(pixels))
+    middles = (cuts[:-1] + cuts[1:]) / 2
+    spans = np.minimum(middles * count / extent, count - 1).astype(int)
+    shares = (np.diff(cuts) * count / extent).astype(np.float32)
+    return sparse.csc_array((shares, (spans, np.minimum(middles, pixels - 1).astype(int))), (count, pixels))

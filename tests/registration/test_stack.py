@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from sectioning import save, tissue
 
 from bigcount import BigcountError
-from bigcount.registration import picture
+from bigcount.io.readers import png_jpeg
 from bigcount.registration import sections as section
 from bigcount.registration.ordering import pair_references, put_in_order, with_gaps
 from bigcount.registration.sections import open_stack
@@ -205,7 +205,7 @@ def test_nameless_references_pair_by_order():
     ],
 )
 def test_bad_files_are_refused(tmp_path, monkeypatch, spoil, message):
-    monkeypatch.setattr(picture, "MOST_PIXELS", 5000)
+    monkeypatch.setattr(png_jpeg, "MOST_PIXELS", 5000)
     spoil(save(tmp_path, {"1.png": GREY, "2.png": GREY}))
     with pytest.raises(BigcountError, match=message):
         open_stack(tmp_path)
