@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import math
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,8 @@ import numpy as np
 import pandas as pd
 from distributed import Client
 
-from bigcount.backend import choose_device
-from bigcount.blockwise.checkpoint import Journal
 from bigcount.blockwise.cluster import Cluster
-from bigcount.blockwise.run import WAIT_SECONDS, Runner
+from bigcount.blockwise.run import WAIT_SECONDS
 from bigcount.errors import BigcountError
 from bigcount.geometry import PerAxis, per_axis
 from bigcount.io.output import (
@@ -112,17 +110,20 @@ def register(
     wait
         How many seconds to wait for that cluster.
     progress
-        Whether to show progress bars on standard error.
+        True for bars on standard error, or a function that takes a step's name, the work done and the total.
+
+    Returns
+    -------
+    Registration
+        The paths of the folder and its volume, each plane's transform, the table of planes and the summary.
 
     Raises
     ------
     BigcountError
         If the input, an option or the folder cannot be used.
     """
-    options, cluster = (
-        RegistrationOptions(method, gamma, stiffness, cells, size),
-        Cluster(device, workers, scheduler, client, wait),
-    )
+    options = RegistrationOptions(method, gamma, stiffness, cells, size)
+    cluster = Cluster(device, workers, scheduler, client, wait)
     given_um = None if spacing is None else per_axis("--spacing", spacing)
     path, stack = local_path(out), open_stack(sections, reference)
     if sum(map(bool, stack.sections)) < 2:
@@ -134,57 +135,54 @@ def register(
 
     with folder.locked() as output, cluster.start() as runner:
         require_shared(runner, output.work)
-        alignment = estimate(runner, stack, options, device=device, work=output.work, progress=progress)
+        alignment = estimate(Tasks(runner, output.work, progress), stack, options)
         saved = _to_save(stack, alignment, spacing_um)
         announce_flags(rows := tabulate(stack, saved))
         logger.info("Volume    %s voxels (z, y, x)", show((len(rows), *map(int, alignment.shape))))
         warped = warp_stack(runner, stack.sections, saved, pixel_format, output.work, progress)
         views = side_views(runner, stack.sections, alignment, warped.pyramid, pixel_format)
         inputs = {"input": _name(sections), "reference": _name(reference)}
-        summary = summarise(inputs, options, device, saved, pixel_format, warped)
-
-        drafts = {name: output.work / f"{name}.partial" for name in (TRANSFORMS, SECTIONS, REPORT, SUMMARY)}
-        drafts[TRANSFORMS].write_bytes(saved.to_bytes())
-        write_sheet(drafts[SECTIONS], rows)
-        drafts[REPORT].write_text(render_report(summary, rows, views), encoding="utf-8")
-        drafts[SUMMARY].write_text(summary_text(summary))
-        output.write(drafts | {VOLUME: warped.pyramid.folder})
+        summary = summarise(inputs, asdict(options), runner.device, saved, pixel_format, warped)
+        results: dict[str, Callable[[Path], object] | Path] = {
+            VOLUME: warped.pyramid.folder,
+            TRANSFORMS: lambda file: file.write_bytes(saved.to_bytes()),
+            SECTIONS: lambda file: write_sheet(file, rows),
+            REPORT: lambda file: file.write_text(render_report(summary, rows, views), encoding="utf-8"),
+            SUMMARY: lambda file: file.write_text(summary_text(summary)),
+        }
+        output.write(results)
         discard_warps(output.work)
     return Registration(path, path / VOLUME, alignment, pd.DataFrame(rows, dtype=object).infer_objects(), summary)
 
 
-def _to_save(stack: Stack, alignment: Alignment, spacing_um: tuple[float | None, ...]) -> SavedTransforms:
-    depth, *sides = spacing_um
-    volume_um = (depth, *(side and float(side * alignment.pixel) for side in sides))
-    names = [section.name if section else None for section in stack.sections]
-    return SavedTransforms(
-        alignment, names, [section.shape if section else None for section in stack.sections], volume_um
-    )
-
-
-def _name(given: Any) -> str | None:
-    return without_credentials(os.fspath(given)) if isinstance(given, str | os.PathLike) else None
-
-
-def estimate(
-    runner: Runner, stack: Stack, options: RegistrationOptions, *, device: str, work: Path | None, progress: Progress
-) -> Alignment:
-    """Pre-align the sections and deform them. Finished tasks are kept in ``work``, and taken from there."""
+def estimate(tasks: Tasks, stack: Stack, options: RegistrationOptions) -> Alignment:
+    """Find each section's transform: match pairs of images, place each by an affine, and deform them together."""
     if options.method in ("references", "sequential") and not stack.references:
         raise BigcountError(f"--method {options.method} needs references; pass --reference, or leave --method out.")
-    devices = runner.on_each(lambda _: choose_device(device)).values()
-    with contextlib.closing(Journal(work / "estimates.journal")) if work else contextlib.nullcontext() as journal:
-        tasks = Tasks(runner, "cpu" if "cpu" in devices else "cuda", journal, progress)
-        layout = place_sections(stack, match_stack(tasks, stack))
-        deformed = deform_stack(tasks, stack, layout, options)
+    matches = match_stack(tasks, stack)
+    layout = place_sections(stack, matches)
+    deformed = deform_stack(tasks, stack, layout, options)
 
     spacing = grid_spacing(layout.shape, options)
     still = np.zeros((2, *(control_count(side, spacing) for side in layout.shape)), np.float32)
     placements = [Placement(None, "missing")] * len(stack.sections)
     for z, affine in layout.affines.items():
         found = deformed.get(z, {"controls": still, "quality": np.empty(0)})
+        # The estimation measures from an image's corner, and a transform from the centre of its first pixel.
         transform = Transform((translation(-0.5) @ affine @ translation(0.5))[:2], found["controls"], spacing)
         quality = [None if math.isnan(figure) else figure for figure in found["quality"].tolist()]
         placements[z] = Placement(transform, layout.flags.get(z), *quality)
     pixel = float(np.median([scale_of(layout.affines[z]) for z in deformed])) if stack.references else 1.0
     return Alignment(layout.shape, placements, pixel, layout.magnification)
+
+
+def _to_save(stack: Stack, alignment: Alignment, spacing_um: tuple[float | None, ...]) -> SavedTransforms:
+    depth, *sides = spacing_um
+    volume_um = (depth, *(side and float(side * alignment.pixel) for side in sides))
+    names = [section.name if section else None for section in stack.sections]
+    shapes = [section.shape if section else None for section in stack.sections]
+    return SavedTransforms(alignment, names, shapes, volume_um)
+
+
+def _name(given: Any) -> str | None:
+    return without_credentials(os.fspath(given)) if isinstance(given, str | os.PathLike) else None

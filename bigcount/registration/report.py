@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import logging
 import statistics
@@ -18,7 +17,6 @@ from scipy import ndimage
 import bigcount
 from bigcount.blockwise.run import Runner
 from bigcount.io.ome_zarr import Pyramid
-from bigcount.registration.deformable.solve import RegistrationOptions
 from bigcount.registration.sections import PixelFormat, Section, Stack
 from bigcount.registration.transforms import FIGURES, FORMAT_VERSION, Alignment, SavedTransforms, Size, figures
 from bigcount.registration.warp import Warped
@@ -57,7 +55,7 @@ def tabulate(stack: Stack, saved: SavedTransforms) -> list[Row]:
 
 def summarise(
     inputs: dict[str, str | None],
-    options: RegistrationOptions,
+    options: dict[str, Any],
     device: str,
     saved: SavedTransforms,
     pixel_format: PixelFormat,
@@ -81,7 +79,7 @@ def summarise(
         **{f"median_{name}": round(statistics.median(x), 4) if x else None for name, x in values.items()},
         "tiles": warped.tiles,
         "tiles_reused": warped.tiles_reused,
-        "settings": {field.name: _plain(getattr(options, field.name)) for field in dataclasses.fields(options)},
+        "settings": {name: _plain(value) for name, value in options.items()},
         "device": device,
         "bigcount_version": bigcount.__version__,
     }

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import dataclasses
 import functools
 import hashlib
 import itertools
-import json
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from distributed import Client
 from numpy.typing import NDArray
-from tqdm import tqdm
 
-from bigcount.blockwise.checkpoint import Journal
+from bigcount.blockwise.checkpoint import Arrays, map_pieces
 from bigcount.blockwise.cluster import Cluster
 from bigcount.blockwise.pyramid import write_onward
 from bigcount.blockwise.run import WAIT_SECONDS, Runner
@@ -32,7 +29,7 @@ from bigcount.geometry import Box, as_lengths
 from bigcount.io import ome_zarr as ome_writer
 from bigcount.io.ome_zarr import ContrastLimits, Pyramid, omero, plan_plane_levels, shrink_box
 from bigcount.io.output import OutputFolder, discard, local_path, require_new, require_outside
-from bigcount.progress import Progress
+from bigcount.progress import Bar, Progress
 from bigcount.registration.ordering import stem
 from bigcount.registration.sections import PixelFormat, Read, Section, open_stack
 from bigcount.registration.transforms import Floats, SavedTransforms, Size, Transform, load_transforms
@@ -45,7 +42,7 @@ _PRIMARIES = ("FF0000", "00FF00", "0000FF")
 
 _Placed = tuple[Section, Transform]
 
-_TILE = (1, 256, 256)  # its coordinates stay in the cache
+_IN_CACHE = (1, 256, 256)  # pixels whose coordinates are computed at once
 _PATCHES_A_SIDE, _PATCH_SIDE = 5, 16
 
 logger = logging.getLogger("bigcount")
@@ -63,7 +60,7 @@ def warp(
     wait: float = WAIT_SECONDS,
     progress: Progress = False,
 ) -> Path:
-    """Warp other channels or labels as their sections were warped, and return the path of the new OME-Zarr image.
+    """Warp other channels or labels as their sections were warped, into a new OME-Zarr image.
 
     Parameters
     ----------
@@ -78,6 +75,11 @@ def warp(
         Take the nearest pixel, and 0 wherever there is none. Labels may be given for only some sections.
     workers, scheduler, client, wait, progress
         As for ``register``.
+
+    Returns
+    -------
+    Path
+        ``out``, which holds (z, y, x), or (channel, z, y, x) for several channels.
     """
     cluster, saved = Cluster("cpu", workers, scheduler, client, wait), load_transforms(registration)
     path, stack = local_path(out), open_stack(sections, is_labels=labels)
@@ -96,6 +98,100 @@ def warp(
     with contextlib.suppress(OSError):
         hidden.rmdir()
     return path
+
+
+def require_shared(runner: Runner, work: Path) -> None:
+    if not is_shared(runner, work.absolute()):  # a worker's current folder is its own
+        raise BigcountError(f"Not all workers can write to {work}; choose an output on a disk that they share.")
+
+
+@dataclass(frozen=True)
+class Warped:
+    pyramid: Pyramid  #: whole, but still in the work folder
+    tiles: int
+    tiles_reused: int
+
+
+def warp_stack(
+    runner: Runner,
+    sections: Sequence[Section | None],
+    saved: SavedTransforms,
+    pixel_format: PixelFormat,
+    work: Path,
+    progress: Progress,
+) -> Warped:
+    """Write the volume under ``work``, going on from a run that had the same sections and transforms."""
+    stamps = [section and section.stamp for section in sections]
+    key = hashlib.sha256(repr((release(), pixel_format, stamps)).encode() + saved.to_bytes()).hexdigest()[:32]
+    folder = work.absolute() / f"{_PREFIX}{key}"
+    discard_warps(work, but=folder.name)
+    pyramid = _plan(folder / "volume", (len(sections), *saved.alignment.shape), pixel_format)
+    if not (pyramid.folder / str(len(pyramid.levels) - 1) / "zarr.json").is_file():
+        discard(folder)
+        ome_writer.create_levels(pyramid)
+
+    tiles, windows, reused = _Tiles(sections, saved, pyramid), [ContrastLimits()] * len(pixel_format.channels), 0
+    write, stamp = functools.partial(_write, pyramid, pixel_format), functools.partial(_files_stamp, pyramid)
+    with (
+        contextlib.closing(map_pieces(runner, write, tiles, folder / "journal", stamp)) as done,
+        Bar(progress, "Warping", Box.of(pyramid.levels[0].shape).size, unit=" pixels", unit_scale=True) as bar,
+    ):
+        for index, arrays, is_reused in done:
+            windows = [old | ContrastLimits(*new) for old, new in zip(windows, arrays["windows"].tolist(), strict=True)]
+            reused += is_reused
+            bar.advance(tiles[index].box.size, is_reused=is_reused)
+    for left in pyramid.folder.rglob(".*.partial"):  # of tasks that were killed
+        left.unlink(missing_ok=True)
+    _describe(pyramid, pixel_format, saved.spacing_um, windows)
+    return Warped(pyramid, len(tiles), reused)
+
+
+def discard_warps(work: Path, but: str = "") -> None:
+    """Remove what runs have kept of their warping."""
+    for folder in list(work.glob(f"{_PREFIX}*")):
+        if folder.name != but:
+            discard(folder)
+
+
+@dataclass(frozen=True)
+class _Tile:
+    box: Box  #: whole shards of one plane
+    sources: list[_Placed]  #: its section, or those that bridge it
+    share: float  #: of the second source
+
+
+class _Tiles(Sequence[_Tile]):
+    """The tiles of a volume, plane by plane. Each is made when it is asked for, since there may be millions."""
+
+    def __init__(self, sections: Sequence[Section | None], saved: SavedTransforms, pyramid: Pyramid) -> None:
+        placements, layout = saved.alignment.placements, pyramid.levels[0]
+        placed = {
+            z: (section, placement.transform)
+            for z, (section, placement) in enumerate(zip(sections, placements, strict=True))
+            if section and placement.transform and placement.flag != "blank"
+        }
+        good = [z for z in placed if placements[z].flag != "unrelated"]
+        whole = Box.of((1, *layout.shape[1:]))
+        squares = list(whole.split(layout.shard))
+        self._planes: list[tuple[list[Box], list[_Placed], float]] = []
+        for z in range(len(sections)):
+            after = bisect.bisect(good, z)
+            planes = [z] if z in placed else [] if pyramid.is_labels else good[max(after - 1, 0) : after + 1]
+            sources = [placed[each] for each in planes]
+            share = (z - planes[0]) / (planes[1] - planes[0]) if planes[1:] else 0
+            # What can only be decoded whole is decoded once, for all of its squares.
+            is_whole = any(section.is_one_chunk for section, _ in sources)
+            self._planes.append(([whole] if is_whole else squares, sources, share))
+        self._starts = [0, *itertools.accumulate(len(boxes) for boxes, _, _ in self._planes)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> _Tile:  # type: ignore[override]
+        z = bisect.bisect(self._starts, index) - 1
+        boxes, sources, share = self._planes[z]
+        box = boxes[index - self._starts[z]]
+        return _Tile(Box((z, *box.start[1:]), (z + 1, *box.stop[1:])), sources, share)
 
 
 def _match(given: Sequence[Section | None], saved: SavedTransforms, is_labels: bool) -> list[Section | None]:
@@ -129,81 +225,6 @@ def _match(given: Sequence[Section | None], saved: SavedTransforms, is_labels: b
     return [matched.get(z) if name else None for z, name in enumerate(saved.names)]
 
 
-@dataclass(frozen=True)
-class Warped:
-    pyramid: Pyramid  #: whole, but still in the work folder
-    tiles: int
-    tiles_reused: int
-
-
-@dataclass(frozen=True)
-class _Tile:
-    number: int
-    box: Box  #: whole shards of one plane
-    sources: list[_Placed]  #: its section, or those that bridge it
-    share: float  #: of the second source
-
-
-def require_shared(runner: Runner, work: Path) -> None:
-    if not is_shared(runner, work.absolute()):  # a worker's current folder is its own
-        raise BigcountError(f"Not all workers can write to {work}; choose an output on a disk that they share.")
-
-
-def warp_stack(
-    runner: Runner,
-    sections: Sequence[Section | None],
-    saved: SavedTransforms,
-    pixel_format: PixelFormat,
-    work: Path,
-    progress: Progress,
-) -> Warped:
-    """Write the volume under ``work``, going on from a run that had the same sections and transforms."""
-    stamps = [section and section.stamp for section in sections]
-    key = hashlib.sha256(repr((release(), pixel_format, stamps)).encode() + saved.to_bytes()).hexdigest()[:32]
-    folder = work.absolute() / f"{_PREFIX}{key}"
-    discard_warps(work, but=folder.name)
-    pyramid = _plan(folder / "volume", (len(sections), *saved.alignment.shape), pixel_format)
-    if not (pyramid.folder / str(len(pyramid.levels) - 1) / "zarr.json").is_file():
-        discard(folder)
-        ome_writer.create_levels(pyramid)
-
-    windows, pixels = [ContrastLimits()] * len(pixel_format.channels), Box.of(pyramid.levels[0].shape).size
-    tiles = reused = 0
-    with (
-        contextlib.closing(Journal(folder / "journal")) as journal,
-        tqdm(desc="Warping", total=pixels, unit=" pixels", unit_scale=True, smoothing=0, disable=not progress) as bar,
-    ):
-
-        def unfinished() -> Iterator[_Tile]:
-            nonlocal tiles, reused
-            for tile in _tiles(sections, saved, pyramid):
-                tiles += 1
-                if (stamp := journal.stamp(tile.number)) and stamp == _files_stamp(pyramid, tile.box):
-                    reused += 1
-                    finish(tile, journal.load(tile.number))
-                else:
-                    yield tile
-
-        def finish(tile: _Tile, payload: bytes) -> None:
-            windows[:] = [old | ContrastLimits(*new) for old, new in zip(windows, json.loads(payload), strict=True)]
-            bar.update(tile.box.size)
-
-        for tile, (stamp, payload) in runner.each(functools.partial(_write, pyramid, pixel_format), unfinished()):
-            journal.save(tile.number, stamp, payload)
-            finish(tile, payload)
-    for left in pyramid.folder.rglob(".*.partial"):  # of tasks that were killed
-        left.unlink(missing_ok=True)
-    _describe(pyramid, pixel_format, saved.spacing_um, windows)
-    return Warped(pyramid, tiles, reused)
-
-
-def discard_warps(work: Path, but: str = "") -> None:
-    """Remove what runs have kept of their warping."""
-    for folder in list(work.glob(f"{_PREFIX}*")):
-        if folder.name != but:
-            discard(folder)
-
-
 def _plan(folder: Path, shape: tuple[int, int, int], pixel_format: PixelFormat) -> Pyramid:
     channels = len(pixel_format.channels)
     side = next((s for s in _SIDES if s * s * channels * pixel_format.dtype.itemsize <= _SQUARE_BYTES), _SIDES[-1])
@@ -211,60 +232,39 @@ def _plan(folder: Path, shape: tuple[int, int, int], pixel_format: PixelFormat) 
     return Pyramid(folder, pixel_format.dtype, plan_plane_levels(shape, side), leading, pixel_format.is_labels)
 
 
-def _tiles(sections: Sequence[Section | None], saved: SavedTransforms, pyramid: Pyramid) -> Iterator[_Tile]:
-    placements, layout = saved.alignment.placements, pyramid.levels[0]
-    placed = {
-        z: (section, placement.transform)
-        for z, (section, placement) in enumerate(zip(sections, placements, strict=True))
-        if section and placement.transform and placement.flag != "blank"
-    }
-    good = [z for z in placed if placements[z].flag != "unrelated"]
-    number = 0
-    for z, plane in enumerate(Box.of(layout.shape).split((1, *layout.shape[1:]))):
-        after = bisect.bisect(good, z)
-        planes = [z] if z in placed else [] if pyramid.is_labels else good[max(after - 1, 0) : after + 1]
-        sources = [placed[each] for each in planes]
-        share = (z - planes[0]) / (planes[1] - planes[0]) if planes[1:] else 0
-        # What can only be decoded whole is decoded once, for all of its squares.
-        is_whole = any(section.is_one_chunk for section, _ in sources)
-        for box in [plane] if is_whole else plane.split(layout.shard):
-            yield _Tile(number, box, sources, share)
-            number += 1
-
-
-def _write(pyramid: Pyramid, pixel_format: PixelFormat, tile: _Tile) -> tuple[bytes, bytes]:
-    """Write a tile at every level. Return the stamp of its files, and its channels' windows."""
+def _write(pyramid: Pyramid, pixel_format: PixelFormat, tile: _Tile) -> Arrays:
+    """Write a tile at every level, and return its channels' contrast limits as (channel, 4)."""
     warps = [_warper(*source, pixel_format) for source in tile.sources]
     windows = [ContrastLimits()] * len(pixel_format.channels)
     for shard in tile.box.split(pyramid.levels[0].shard) if warps else ():
         first, *second = (warp(shard) for warp in warps)
         for channel, pixels in enumerate(first):
-            voxels = (blend(pixels, second[0][channel], tile.share) if second else pixels)[None]
+            voxels = (_blend(pixels, second[0][channel], tile.share) if second else pixels)[None]
             windows[channel] |= ContrastLimits.of(voxels)
             with shared_disk_errors(pyramid.folder):
                 write_onward(pyramid, 0, (channel,) if pyramid.leading else (), shard, voxels)
-    return _files_stamp(pyramid, tile.box), json.dumps(list(map(dataclasses.astuple, windows))).encode()
+    return {"windows": np.array(list(map(astuple, windows)), float)}
 
 
 def _warper(section: Section, transform: Transform, pixel_format: PixelFormat) -> Callable[[Box], NDArray[Any]]:
     read = section.open()
-    fill = None if pixel_format.is_labels else background(read, section.shape)
+    fill = None if pixel_format.is_labels else _background(read, section.shape)
 
     def warp(box: Box) -> NDArray[Any]:
-        return pixel_format.conform(resample(read, section.shape, transform, box, fill))
+        return pixel_format.conform(_resample(read, section.shape, transform, box, fill))
 
     return warp
 
 
-def _files_stamp(pyramid: Pyramid, box: Box) -> bytes:
-    """Digest the sizes of a tile's files, so that a tile which has lost one since is written again."""
+def _files_stamp(pyramid: Pyramid, tile: _Tile) -> str:
+    """List the sizes of a tile's files, so that a tile which has lost one since is written again."""
     paths = [
         ome_writer.shard_path(pyramid, level, position, shard)
         for level, layout in enumerate(pyramid.levels)
         for position in np.ndindex(*dict(pyramid.leading).values())
-        for shard in shrink_box(box, layout.factors).split(layout.shard)
+        for shard in shrink_box(tile.box, layout.factors).split(layout.shard)
     ]
-    return hashlib.sha256(repr([path.exists() and path.stat().st_size for path in paths]).encode()).digest()
+    return repr([path.exists() and path.stat().st_size for path in paths])
 
 
 def _describe(
@@ -284,7 +284,7 @@ def _describe(
     ome_writer.write_group(pyramid.folder, ome)
 
 
-def background(read: Read, shape: Size) -> NDArray[Any]:
+def _background(read: Read, shape: Size) -> NDArray[Any]:
     """Return each channel's median over patches along a section's border. They are few, as it may be huge."""
     sides = [min(max(side // 32, 1), _PATCH_SIDE) for side in shape]
     ys, xs = (np.linspace(0, size - side, _PATCHES_A_SIDE, dtype=int) for size, side in zip(shape, sides, strict=True))
@@ -294,7 +294,7 @@ def background(read: Read, shape: Size) -> NDArray[Any]:
     return np.array([values[len(values) // 2] if len(values) else 0 for values in finite], patches.dtype)
 
 
-def resample(read: Read, shape: Size, transform: Transform, box: Box, fill: NDArray[Any] | None) -> NDArray[Any]:
+def _resample(read: Read, shape: Size, transform: Transform, box: Box, fill: NDArray[Any] | None) -> NDArray[Any]:
     """Return (channel, y, x): linear, with ``fill`` outside the section, or without it nearest, with 0 outside."""
     _, ys, xs = (np.arange(*span, dtype=float) for span in box.spans)
     # The map does not fold, so the rectangle's outline reaches furthest.
@@ -304,8 +304,8 @@ def resample(read: Read, shape: Size, transform: Transform, box: Box, fill: NDAr
     region = np.ascontiguousarray(read(*map(slice, start.tolist(), stop.tolist())))
     warped = np.empty((len(region), len(ys), len(xs)), region.dtype)
     warped[:] = 0 if fill is None else fill[:, None, None]
-    for tile in box.split(_TILE):
-        _, rows, columns = tile.within(box)
+    for part in box.split(_IN_CACHE):
+        _, rows, columns = part.within(box)
         y, x = transform.grid(ys[rows], xs[columns])
         inside = (y >= -0.5) & (y < shape[0] - 0.5) & (x >= -0.5) & (x < shape[1] - 0.5)
         if inside.any():
@@ -314,7 +314,7 @@ def resample(read: Read, shape: Size, transform: Transform, box: Box, fill: NDAr
     return warped
 
 
-def blend(first: NDArray[Any], second: NDArray[Any], share: float) -> NDArray[Any]:
+def _blend(first: NDArray[Any], second: NDArray[Any], share: float) -> NDArray[Any]:
     """Go ``share`` of the way from one image to another."""
     wide = np.result_type(first, np.float32)
     with np.errstate(invalid="ignore"):
