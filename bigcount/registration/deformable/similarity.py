@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -49,11 +50,8 @@ class BinnedPair:
     @classmethod
     def of(cls, section: View, reference: View, level: Level, controls: Tensor, blur_sigma: float) -> BinnedPair:
         """``blur_sigma`` is how much more blurred the reference is, as a σ in the frame's pixels."""
-        grey, inside = section.grey(level.positions(controls), level.step)
-        photograph, covered = reference.grey(level.pixels, level.step)
         sigma = round(math.hypot(blur_sigma / level.step, _NMI_DENOISE), 2)
-        weights = (5 * blur(inside, sigma) - 4).clamp_(0, 1) * covered
-        images = blur_within(grey, inside, sigma), blur(photograph, _NMI_DENOISE)
+        *images, weights = _blur_alike(section.grey, reference, level, controls, sigma, sigma, _NMI_DENOISE)
         return cls(_to_bins(images[0], weights), _to_bins(images[1], weights), weights)
 
     def joint(self) -> Tensor:
@@ -69,15 +67,10 @@ class BinnedPair:
 
     def shifted_costs(self, offsets: list[int], pool: Pool) -> Tensor:
         """Pool the cost for each (dy, dx) of ``offsets`` by which the section moves."""
-        reach, (height, width) = max(offsets), self.section.shape
         costs = functional.pad(_costs(self.joint()), [0, 1]).flatten()  # a last bin, for what is not there
-        bins = functional.pad(self.section.masked_fill(self.weights == 0, _BINS), [reach] * 4, value=_BINS)
-        rows = self.reference * (_BINS + 1)
-        pooled = []
-        for dy in offsets:
-            cells = torch.stack([bins[reach + dy :, reach + dx :][:height, :width] for dx in offsets]) + rows
-            pooled.append(pool(costs.index_select(0, cells.flatten()).view_as(cells) * self.weights))
-        return torch.cat(pooled)
+        bins, rows = self.section.masked_fill(self.weights == 0, _BINS), self.reference * (_BINS + 1)
+        cells = (shifted + rows for shifted in _shifts(bins, offsets, _BINS))
+        return torch.cat([pool(costs.index_select(0, each.flatten()).view_as(each) * self.weights) for each in cells])
 
 
 def _to_bins(grey: Tensor, weights: Tensor) -> Tensor:
@@ -110,7 +103,7 @@ class IntensityFit:
     def of(cls, section: View, reference: View, level: Level, controls: Tensor, blur_sigma: float) -> IntensityFit:
         """``blur_sigma`` is how much more blurred the reference is, as a σ in the frame's units."""
         sigma = round(math.hypot(blur_sigma / level.step, _FIT_DENOISE), 2)
-        tones, photograph, present = _blurred(section, reference, level, controls, sigma, sigma)
+        tones, photograph, present = _blur_alike(section.tones, reference, level, controls, sigma, sigma)
         window, weights = max(max(photograph.shape) / _WINDOWS, 2 * sigma, 2), present
         for _ in range(2):
             gains, residual = _fit(tones, photograph, weights, window)
@@ -136,8 +129,9 @@ def find_blur_sigma(pairs: list[tuple[View, View, Tensor]], level: Level) -> flo
 
     def misfit(sigma: float) -> float:
         total = 0.0
-        for pair in pairs:
-            tones, photograph, present = _blurred(*pair[:2], level, pair[2], math.hypot(sigma, _FIT_DENOISE), 4.0)
+        for section, reference, controls in pairs:
+            both = math.hypot(sigma, _FIT_DENOISE)
+            tones, photograph, present = _blur_alike(section.tones, reference, level, controls, both, 4.0)
             residual = _fit(tones, photograph, present, max(photograph.shape) / 16)[1]
             total += (blur_within(residual.square(), present, 4.0).add(1e-9).log() * present).sum().item()
         return total
@@ -149,16 +143,6 @@ def find_blur_sigma(pairs: list[tuple[View, View, Tensor]], level: Level) -> flo
             return sigma * level.step
         best = trial
     return _SIGMAS[-1] * level.step
-
-
-def _blurred(
-    section: View, reference: View, level: Level, controls: Tensor, sigma: float, margin: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the section's tones, the reference, and weights that fade to 0 near the edges of either."""
-    tones, inside = section.tones(level.positions(controls), level.step)
-    photograph, covered = reference.grey(level.pixels, level.step)
-    present = (5 * blur(inside, margin) - 4).clamp_(0, 1) * covered
-    return blur_within(tones, inside, sigma), blur(photograph, _FIT_DENOISE), present
 
 
 def _fit(tones: Tensor, target: Tensor, weights: Tensor, window: float) -> tuple[Tensor, Tensor]:
@@ -212,10 +196,29 @@ def correlation_gradient_and_hessian(first: Texture, second: Texture, pool: Pool
 
 
 def shifted_products(first: Tensor, second: Tensor, offsets: list[int], pool: Pool) -> Tensor:
-    """Pool the product of the two for each (dy, dx) of ``offsets`` by which ``first`` moves against ``second``."""
-    reach, (height, width) = max(offsets), first.shape
-    padded = torch.nn.functional.pad(first, [reach] * 4)
-    rows = (padded[reach + dy : reach + dy + height] for dy in offsets)
-    return torch.cat(
-        [pool(torch.stack([row[:, reach + dx :][:, :width] for dx in offsets]).mul_(second)) for row in rows]
-    )
+    """Pool the product of two images for each (dy, dx) of ``offsets`` by which ``first`` moves against ``second``."""
+    return torch.cat([pool(shifted.mul_(second)) for shifted in _shifts(first, offsets, 0)])
+
+
+def _shifts(image: Tensor, offsets: list[int], fill: int) -> Iterator[Tensor]:
+    """Yield, for each dy of ``offsets``, (dx, y, x) copies of an image read that far off, with ``fill`` beyond it."""
+    reach, (height, width) = max(offsets), image.shape
+    padded = functional.pad(image, [reach] * 4, value=fill)
+    for dy in offsets:
+        yield torch.stack([padded[reach + dy :, reach + dx :][:height, :width] for dx in offsets])
+
+
+def _blur_alike(
+    sample: Callable[[Tensor, float], tuple[Tensor, Tensor]],
+    reference: View,
+    level: Level,
+    controls: Tensor,
+    sigma: float,
+    margin: float,
+    denoise: float = _FIT_DENOISE,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return a deformed section blurred by ``sigma``, its reference, and weights that fade near the edges of either."""
+    section, inside = sample(level.positions(controls), level.step)
+    photograph, covered = reference.grey(level.pixels, level.step)
+    present = (5 * blur(inside, margin) - 4).clamp_(0, 1) * covered
+    return blur_within(section, inside, sigma), blur(photograph, denoise), present
