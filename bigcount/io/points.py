@@ -60,7 +60,10 @@ def read_points(path: Path, marker_channels: int = 1) -> Points:
 
 
 def read_point_table(path: Path) -> pd.DataFrame:
-    """Read a whole table of points: z, y and x as numbers, and the other columns as the text that they hold."""
+    """Read a whole table of points: z, y and x as numbers, and the other columns as the text that they hold.
+
+    An empty y or x is NaN.
+    """
     if not path.is_file():
         raise BigcountError(f"{path} is not a file; check the path.")
     cells: list[str] = []  # a list for each row would keep the garbage collector busy
@@ -130,10 +133,10 @@ def _read_table(path: Path, kept: list[str] | None = None) -> Points:
         cells += row[z], row[y], row[x]
         if kept is not None:
             kept += (row + padding)[: len(padding)]
-    return Points(name, _parse(name, cells, line_numbers, sheet.delimiter), in_um)
+    return Points(name, _parse(name, cells, line_numbers, sheet.delimiter, may_lack=kept is not None), in_um)
 
 
-def _parse(name: str, cells: list[str], line_numbers: list[int], delimiter: str) -> NDArray[np.float64]:
+def _parse(name: str, cells: list[str], line_numbers: list[int], delimiter: str, may_lack: bool) -> NDArray[np.float64]:
     def refuse(index: int, problem: str) -> BigcountError:
         where = f"Line {line_numbers[index // 3]} of {name}"
         return BigcountError(f"{where} has {'zyx'[index % 3]} = {cells[index][:40]!r}, which {problem}.")
@@ -148,8 +151,9 @@ def _parse(name: str, cells: list[str], line_numbers: list[int], delimiter: str)
         if all(_MAY_BE_THOUSANDS.fullmatch(cells[i].strip()) for i in marked):
             raise refuse(marked[0], "may be a fraction or thousands; save with two decimals and no thousands separator")
     values = np.fromiter(map(_number, (cell.replace(",", ".") for cell in cells) if commas else cells), float)
-    if not (valid := np.isfinite(values)).all():
-        raise refuse(int(valid.argmin()), "is not a plain number; correct or remove that line")
+    for index in np.flatnonzero(~np.isfinite(values)).tolist():
+        if not (may_lack and index % 3 and not cells[index].strip()):
+            raise refuse(index, "is not a plain number; correct or remove that line")
     return values.reshape(-1, 3)
 
 
