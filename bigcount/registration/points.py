@@ -17,7 +17,7 @@ from bigcount.registration.transforms import load_transforms
 
 _DECIMALS = 4
 _FURTHEST = 1e9
-_LEDGER = "mapped"
+_MANIFEST = "mapped"
 logger = logging.getLogger("bigcount")
 
 
@@ -41,7 +41,8 @@ def map_points(
     Returns
     -------
     DataFrame
-        The same rows and columns, with y and x replaced. Those are NaN in a plane whose section is missing.
+        The same rows and columns, with y and x replaced. Those are NaN in a plane whose section is missing, and
+        only there may the input lack them too.
     """
     if to not in ("volume", "section"):
         raise BigcountError(f"Points cannot be mapped to {to!r}; choose volume or section.")
@@ -51,7 +52,7 @@ def map_points(
     if out is not None:
         if source and Path(out).resolve() == source.resolve():
             raise BigcountError(f"{out} is the input, which is never written to; choose another name with -o.")
-        folder.require_replaceable(Path(out), _LEDGER)
+        folder.require_replaceable(Path(out), _MANIFEST)
     name = str(source or "The table")
     if source:
         table = read_point_table(source)
@@ -62,7 +63,10 @@ def map_points(
     places, in_um = coordinate_columns(name, table)
     if in_um:
         raise BigcountError(f"{name} is in µm; give z as the plane, and y and x in pixels.")
-    zyx = as_points(name, table).zyx
+    cells = table.iloc[:, places].to_numpy(copy=True)
+    is_empty = pd.isna(cells[:, 1:]).all(axis=1)  # as this function leaves the points of a missing plane
+    cells[is_empty, 1:] = 0
+    zyx = as_points(name, cells).zyx
     # A nucleus's centre may lie anywhere within the outermost planes.
     if (outside := (zyx[:, 0] < -0.5) | (zyx[:, 0] > len(placements) - 0.5)).any():
         raise BigcountError(
@@ -73,6 +77,8 @@ def map_points(
         raise BigcountError(f"Point {far.argmax() + 1} of {name} lies far beyond any image; give y and x in pixels.")
 
     planes = nearest_voxels(zyx[:, 0], 0, len(placements))
+    if (stray := is_empty & np.array([each.transform is not None for each in placements])[planes]).any():
+        raise BigcountError(f"Point {stray.argmax() + 1} of {name} has no y and x; give them, or remove the point.")
     mapped = np.full((len(zyx), 2), np.nan)
     for z, rows in pd.Series(planes).groupby(planes).indices.items():
         if transform := placements[z].transform:
@@ -93,5 +99,5 @@ def _write(table: pd.DataFrame, mapped: list[int], path: Path, folder: OutputFol
     for place in mapped:  # Arrow spells numbers several times as fast as pandas
         spelt = pyarrow.array(table.iloc[:, place], from_pandas=True).cast("string").fill_null("")
         table.isetitem(place, pd.Series(spelt.to_numpy(zero_copy_only=False), table.index, object))
-    with folder.deriving(path, _LEDGER) as draft:
+    with folder.deriving(path, _MANIFEST) as draft:
         table.to_csv(draft, index=False, errors="surrogateescape", lineterminator="\n")
