@@ -1,4 +1,9 @@
-"""An image at every reduced size, to be sampled through a transform."""
+"""Images as the estimation sees them: tensors at reduced sizes, sampled through transforms, and their filters.
+
+Here, and in ``affine`` and ``deformable``, positions are (y, x) in pixels from an image's top left *corner*, so that
+they scale with it. An affine is a 3 × 3 matrix that takes positions in the frame being filled to the image being
+sampled. Filters act on the last two axes. Blurs are matrix products, which are quick on any device.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +21,7 @@ from bigcount.registration.sections import Section
 from bigcount.registration.transforms import Floats, scale_of
 
 _NOISE_SIGMA, _MEAN_SIGMA, _VARIANCE_SIGMA = 0.7, 3.0, 7.0  # in a level's pixels
-_SMALL = 1 / 40  # a radius, in sides of the picture
+_SMALL = 1 / 40  # a radius, in sides of the image
 _FLAT = 0.15  # of an image's typical detail. Less is not amplified.
 _THUMBNAIL = 96
 
@@ -27,12 +32,13 @@ _BAND = 40
 
 @dataclass(frozen=True)
 class Frame:
-    """Square pixels of side ``step`` that cover ``extent``."""
+    """A grid of square pixels of side ``step`` that covers ``extent``."""
 
     extent: tuple[float, float]
     step: float
 
     def axes(self) -> list[Floats]:
+        """Return the pixels' centres along y and along x."""
         return [(np.arange(max(math.ceil(side / self.step - 0.01), 1)) + 0.5) * self.step for side in self.extent]
 
     def positions(self, device: torch.device) -> Tensor:
@@ -42,6 +48,8 @@ class Frame:
 
 
 class ImagePyramid:
+    """A section's grey values, and features made of them, at any reduced size. Each is made when first needed."""
+
     def __init__(self, section: Section, longest: float, device: torch.device) -> None:
         """Read a section with at most ``longest`` pixels along a side, and scale its values to about 0 to 1."""
         self.extent = np.array(section.shape, float)
@@ -59,13 +67,13 @@ class ImagePyramid:
         self._details: dict[tuple[int, int], Tensor] = {}
 
     def grey(self, step: float) -> Tensor:
-        """Return the picture with pixels of about ``step``."""
+        """Return the (y, x) grey values, on pixels about ``step`` times as wide as those of the section."""
         if (shape := self._shape(step)) not in self._greys:
             self._greys[shape] = _shrink(self._grey[None], shape)[0]
         return self._greys[shape]
 
     def tones(self, step: float) -> Tensor:
-        """As ``grey``, for six functions of the grey values, from which another stain's can be mixed.
+        """Return (6, y, x) functions of the grey values, from which another stain's look can be mixed.
 
         Four are polynomials. The others lack all small bright things and all small dark things, since a lumen may
         look like the background in one image and not in another.
@@ -81,7 +89,7 @@ class ImagePyramid:
         return self._tones[shape]
 
     def detail(self, step: float) -> Tensor:
-        """As ``grey``, with a local mean of 0 and a local variance of 1. Products of two are local correlations."""
+        """Return the (y, x) image with local mean 0 and variance 1. Products of two are local correlations."""
         if (shape := self._shape(step)) not in self._details:
             detail = blur(self.grey(step), _NOISE_SIGMA)
             detail = detail - blur(detail, _MEAN_SIGMA)
@@ -91,12 +99,12 @@ class ImagePyramid:
 
     @property
     def contrast(self) -> float:
-        """The strength of the picture's features, in the file's units."""
+        """The strength of the image's edges, in the file's units."""
         return float(self._edges.square().mean().sqrt() * self._range)
 
     @functools.cached_property
     def tissue(self) -> tuple[Floats, float]:
-        """The centre and the side of a square that holds most of what the picture shows."""
+        """The centre and the side of a square that holds most of what the image shows."""
         edges = self._edges
         weights = (edges > 0.5 * edges.square().mean().sqrt() + 1e-6).cpu().numpy()
         if weights.sum() < 4:
@@ -105,7 +113,7 @@ class ImagePyramid:
         return places.mean(axis=0), float(4 * np.sqrt(np.linalg.eigvalsh(np.cov(places.T))[-1]))
 
     def sample(self, image: Tensor, affine: Floats, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Return one of this picture's levels at ``affine · positions``, and as 0 or 1 where that lies inside it."""
+        """Sample one of the levels at ``affine · positions``. Also return 1 where that is inside it, else 0."""
         unit = 2 * affine[:2] / self.extent[:, None] - [0, 0, 1]
         matrix = positions.new_tensor(unit[::-1].copy())  # torch wants x before y
         grid = torch.addmm(matrix[:, 2:], matrix[:, :2], positions.flatten(1)).view_as(positions)
@@ -125,27 +133,32 @@ class ImagePyramid:
 
 @dataclass(frozen=True)
 class View:
-    """A picture as it is seen from a frame."""
+    """An image as it is seen from a frame, through an affine.
 
-    image: ImagePyramid
+    Each method takes (2, y, x) positions that are ``step`` apart, and returns values and a mask of where it has any.
+    """
+
+    pyramid: ImagePyramid
     affine: Floats
     deformation: Callable[[float], Tensor] | None = (
-        None  #: a deformation that it has already, on pixels of a given size
+        None  #: the displacement that it has already, on pixels of a given size
     )
 
     def grey(self, positions: Tensor, step: float) -> tuple[Tensor, Tensor]:
-        return self._sample(self.image.grey(self._own(step)), positions, step)
+        """Sample the grey values."""
+        return self._sample(self.pyramid.grey(self._own(step)), positions, step)
 
     def tones(self, positions: Tensor, step: float) -> tuple[Tensor, Tensor]:
-        return self._sample(self.image.tones(self._own(step)), positions, step)
+        """Sample the six functions of the grey values."""
+        return self._sample(self.pyramid.tones(self._own(step)), positions, step)
 
     def detail(self, positions: Tensor, step: float) -> tuple[Tensor, Tensor]:
-        return self._sample(self.image.detail(self._own(step)), positions, step)
+        """Sample the locally normalised image."""
+        return self._sample(self.pyramid.detail(self._own(step)), positions, step)
 
     def _sample(self, image: Tensor, positions: Tensor, step: float) -> tuple[Tensor, Tensor]:
-        return self.image.sample(
-            image, self.affine, positions + self.deformation(step) if self.deformation else positions
-        )
+        moved = positions + self.deformation(step) if self.deformation else positions
+        return self.pyramid.sample(image, self.affine, moved)
 
     def _own(self, step: float) -> float:
         # In quarter octaves, so that a slightly different affine finds its level made already
@@ -170,6 +183,7 @@ def blur(images: Tensor, sigma: float, across: float | None = None) -> Tensor:
 
 
 def blur_within(images: Tensor, weights: Tensor, sigma: float) -> Tensor:
+    """Take Gaussian means in which each pixel counts by its weight."""
     return blur(images * weights, sigma) / blur(weights, sigma).clamp_min(1e-6)
 
 
@@ -211,5 +225,5 @@ def _gaussian(length: int, sigma: float, device: torch.device) -> list[tuple[sli
 
 
 def correlation(first: Tensor, second: Tensor) -> Tensor:
-    """Return the correlation of two whole images of detail."""
+    """Return the normalised correlation of two whole images whose means are 0."""
     return (first * second).sum() / (first.square().sum() * second.square().sum()).sqrt().clamp_min(1e-6)

@@ -1,4 +1,4 @@
-"""What the names of sections say: their order, which are missing, and which reference belongs to which."""
+"""Read from the sections' file names their order, which are missing, and which reference belongs to which."""
 
 import itertools
 import logging
@@ -93,6 +93,11 @@ def pair_references(sections: Places, references: Sequence[Path]) -> list[Path |
     return paired
 
 
+def stem(name: str) -> str:
+    """Return a file's name in lower case, without its extension."""
+    return re.sub(r"(?:\.ome)?\.[a-z]\w*$", "", name.casefold())
+
+
 def _plane_numbers(sections: Places, numbers: dict[Path, int]) -> list[int | None]:
     """Number the missing planes too."""
     found = [numbers.get(path) if path else None for path in sections]
@@ -100,10 +105,6 @@ def _plane_numbers(sections: Places, numbers: dict[Path, int]) -> list[int | Non
         if (low := found[first]) is not None and (high := found[last]) is not None:
             found[first:last] = [low + (high - low) // (last - first) * i for i in range(last - first)]
     return found
-
-
-def stem(name: str) -> str:
-    return re.sub(r"(?:\.ome)?\.[a-z]\w*$", "", name.casefold())
 
 
 def _by_stem(path: Path) -> tuple[list[str | int], str]:

@@ -1,4 +1,4 @@
-"""Carry points between the sections and the volume."""
+"""Map tables of points between the sections and the volume."""
 
 import logging
 import os

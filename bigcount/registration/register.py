@@ -55,6 +55,8 @@ logger = logging.getLogger("bigcount")
 
 @dataclass(frozen=True, eq=False)
 class Registration:
+    """What ``register`` wrote. It can be given wherever the path of its folder can."""
+
     path: Path  #: the output folder
     volume: Path  #: the OME-Zarr image in it
     alignment: Alignment

@@ -1,4 +1,4 @@
-"""Say what a registration found: in its table, in its summary, and in messages."""
+"""Say what a registration found: in its table, its summary, its messages and its page."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ logger = logging.getLogger("bigcount")
 
 
 def tabulate(stack: Stack, saved: SavedTransforms) -> list[Row]:
+    """Return the rows of ``sections.csv``, one for each plane."""
     references = [each and each.name for each in stack.references or [None] * len(saved.names)]
     planes = zip(saved.names, references, saved.alignment.placements, strict=True)
     return [
@@ -61,6 +62,7 @@ def summarise(
     pixel_format: PixelFormat,
     warped: Warped,
 ) -> dict[str, Any]:
+    """Return the content of ``summary.json``."""
     alignment, placements = saved.alignment, saved.alignment.placements
     values = {name: [x for each in placements if (x := figures(each)[name]) is not None] for name in FIGURES}
     return {
@@ -86,10 +88,12 @@ def summarise(
 
 
 def show_spacing(spacing_um: Sequence[float | None]) -> str:
+    """Write a (z, y, x) spacing in µm for people, with ``?`` for what is unknown."""
     return " × ".join(f"{size:.4g}" if size else "?" for size in spacing_um) + " µm" if any(spacing_um) else "unknown"
 
 
 def announce_input(stack: Stack, pixel_format: PixelFormat, spacing_um: Sequence[float | None]) -> None:
+    """Log the sizes, channels and spacing of the sections and their references."""
     for title, images in (("Sections", stack.sections), ("Reference", stack.references or [])):
         if present := list(filter(None, images)):
             along = zip(*(image.shape for image in present), strict=True)
@@ -108,6 +112,7 @@ def announce_input(stack: Stack, pixel_format: PixelFormat, spacing_um: Sequence
 
 
 def announce_flags(rows: Sequence[Row]) -> None:
+    """Log a warning for each kind of flag, with the planes that have it."""
     for flag, meaning in MEANINGS.items():
         flagged = [row for row in rows if row["flag"] == flag]
         if names := [f"{row['file']} (z {row['z']})" if row["file"] else f"z {row['z']}" for row in flagged]:
@@ -115,12 +120,14 @@ def announce_flags(rows: Sequence[Row]) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """A setting may have been given as one of NumPy's numbers, which JSON does not know."""
+    """Turn one of NumPy's numbers, which JSON does not know, into Python's."""
     return value.item() if hasattr(value, "item") else value
 
 
 @dataclass(frozen=True)
 class SideView:
+    """A cut through all planes, as the sections were given and as the volume holds them."""
+
     along: str  #: the axis that runs across the picture, while z runs down
     at: int  #: where it cuts the other axis, in the volume's pixels
     before: NDArray[np.uint8]  #: (z, pixels, 3)
@@ -134,7 +141,7 @@ def side_views(
     pyramid: Pyramid,
     pixel_format: PixelFormat,
 ) -> list[SideView]:
-    """Cut along x and along y, where a section from the middle shows the most."""
+    """Cut the stack along x and along y, where a section from the middle shows the most."""
     small = (index for index, layout in enumerate(pyramid.levels) if max(layout.shape[1:]) <= _MOST_PIXELS)
     level = next(small, len(pyramid.levels) - 1)
     factor = pyramid.levels[level].factors[1]
@@ -201,6 +208,7 @@ def _lay_centred(section: Section, scale: float, canvas: NDArray[np.float32]) ->
 
 
 def render_report(summary: dict[str, Any], rows: Sequence[Row], views: Sequence[SideView]) -> str:
+    """Return the HTML of ``report.html``."""
     planes, height, width = summary["shape"]
     depth, *pixel = summary["spacing_um"]
     pictures = []

@@ -1,4 +1,4 @@
-"""One image of a stack, which is read only when it is needed."""
+"""Open a folder, a volume or a list as a stack of sections, which the ``io`` readers read only when needed."""
 
 from __future__ import annotations
 
@@ -50,6 +50,8 @@ logger = logging.getLogger("bigcount")
 
 @dataclass(frozen=True, eq=False)
 class Section:
+    """One image of a stack. It holds no open file, so it can be sent to any worker."""
+
     name: str
     shape: Size
     dtype: np.dtype[Any]
@@ -65,6 +67,7 @@ class Section:
 
     @property
     def is_one_chunk(self) -> bool:
+        """Whether the whole image must be decoded to read any of it."""
         return all(chunk >= side for chunk, side in zip(self.chunk, self.shape, strict=True))
 
     def open(self) -> Read:
@@ -115,13 +118,15 @@ class Section:
 
 @dataclass(frozen=True)
 class Stack:
+    """The sections in cutting order, and their block-face references."""
+
     sections: list[Section | None]  #: one for each plane, and None where a number is missing
     references: list[Section | None] | None = None  #: as many, and None only where the section is missing too
     paths: tuple[Path, ...] = ()  #: the files and folders that were given
 
 
 def open_stack(sections: Any, references: Any = None, *, is_labels: bool = False) -> Stack:
-    """List the images, reading no more than their headers.
+    """List the sections and pair them with their references, reading no more than their headers.
 
     Each of the two is a folder of images, one volume, an array of (z, y, x) or (z, y, x, channel), or a list of paths
     and arrays with None for what is missing.
@@ -141,13 +146,18 @@ def open_stack(sections: Any, references: Any = None, *, is_labels: bool = False
 
 @dataclass(frozen=True)
 class PixelFormat:
+    """The type and the channels of the volume, which all its sections are converted to."""
+
     dtype: np.dtype[Any]
     channels: tuple[str | None, ...]
     is_labels: bool = False
 
     @classmethod
     def of(cls, sections: Sequence[Section | None], is_labels: bool = False) -> PixelFormat:
-        """Grey goes with colour, and colour with colour and alpha. Other channels must agree in number."""
+        """Return the format that holds all sections, and refuse channels that do not go together.
+
+        Grey goes with colour, and colour with colour and alpha. Other channels must agree in number.
+        """
         present = list(filter(None, sections))
         first = {len(section.channels): section for section in reversed(present)}
         if len(first) == 1:
@@ -175,6 +185,7 @@ class PixelFormat:
 
     @property
     def is_colour(self) -> bool:
+        """Whether the first three channels are red, green and blue."""
         return self.channels[:3] == RGB
 
     def conform(self, pixels: NDArray[Any]) -> NDArray[Any]:
@@ -184,7 +195,7 @@ class PixelFormat:
 
 
 def stated_spacing(sections: Sequence[Section | None]) -> tuple[float | None, ...]:
-    """Return the median of what the files say along z, y and x, in µm."""
+    """Return the median spacing that the files state along z, y and x, in µm, or None where none does."""
     along = zip(*(section.spacing_um for section in sections if section), strict=True)
     return tuple(statistics.median_low(known) if (known := list(filter(None, sizes))) else None for sizes in along)
 
@@ -353,6 +364,7 @@ def _unequal_pages(path: Path) -> list[Section]:
 
 
 def _section_of(name: str, title: str, image: Image, z: int) -> Section:
+    """Make a section of plane ``z`` of a reader's image."""
     full = image.levels[0].array
     axes = "".join(axis if size > 1 or axis in "yx" else "?" for axis, size in zip(image.axes, full.shape, strict=True))
     count, dtype = math.prod(_along(full.shape, axes, "c")), np.dtype(full.dtype)
@@ -382,6 +394,7 @@ def _section_of(name: str, title: str, image: Image, z: int) -> Section:
 
 
 def _stamp(array: Any, whole: Index) -> str:
+    """Digest the pixels, or the state of their files. Where neither can be had, the stamp is new each time."""
     if isinstance(array, np.ndarray):
         pixels = hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
         return digest_states((array.shape, array.dtype.str, pixels), [])

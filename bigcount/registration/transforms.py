@@ -1,19 +1,18 @@
-"""The map between a plane of the volume and its section.
+"""The map between each plane of the volume and its section, and the file that holds these maps.
 
-Points are (y, x) in pixels, with pixel centres at integers. The map runs from the volume to the section, as
-resampling needs it::
+A ``Transform`` takes points as (y, x) in pixels, with pixel centres at integers. It runs from the volume to the
+section, as resampling needs it::
 
     volume(p) = section(affine · (p + u(p)))
 
-``u`` is a cubic B-spline, the paper's free-form deformation.
-
-::
+``u`` is the paper's free-form deformation, a cubic B-spline on a uniform grid of control points. Positions are
+clamped to the cells between the second and the last but one of those::
 
     control   0       1       2       3       4       5
               ·       ·───────·───────·───────·       ·
     position -h       0       h      2h      3h      4h      measured from the image's edge
 
-Positions are clamped to the cells between the second and the last but one control point.
+The functions at the end make and measure the estimation's affines, which are 3 × 3 matrices that act on (y, x, 1).
 """
 
 from __future__ import annotations
@@ -55,6 +54,8 @@ FIGURES = ("correlation_before", "correlation", "reference_nmi")
 
 @dataclass(frozen=True, eq=False)
 class Transform:
+    """An affine and a B-spline deformation, which together map a plane of the volume to its section."""
+
     affine: Floats  #: (2, 3)
     controls: Floats  #: (2, rows, columns), in the volume's pixels. Control point (1, 1) lies at (-0.5, -0.5).
     spacing: float  #: between control points, in the volume's pixels
@@ -78,7 +79,7 @@ class Transform:
         return found
 
     def grid(self, ys: Floats, xs: Floats) -> Floats:
-        """As ``to_section``, and much quicker, for every pair of ``ys`` and ``xs``. Returns (2, len(ys), len(xs))."""
+        """Map every pair of ``ys`` and ``xs`` to the section, as (2, len(ys), len(xs)). This is the quick way."""
         _, rows, columns = self.controls.shape
         moved = basis(ys + 0.5, self.spacing, rows) @ self.controls @ basis(xs + 0.5, self.spacing, columns).T
         moved[0] += ys[:, None]
@@ -93,6 +94,7 @@ class Transform:
 
 
 def control_count(length: float, spacing: float) -> int:
+    """Return how many control points, ``spacing`` apart, cover a side of ``length``."""
     return max(math.ceil(length / spacing - 1e-9), 1) + 3
 
 
@@ -105,7 +107,7 @@ def basis(positions: Floats, spacing: float, count: int) -> Floats:
 
 @dataclass(frozen=True)
 class Placement:
-    """One plane of the volume."""
+    """One plane's transform, its flag, and the figures of how well it matches."""
 
     transform: Transform | None  #: None only for a missing section
     flag: Flag | None = None
@@ -117,6 +119,8 @@ class Placement:
 
 @dataclass(frozen=True)
 class Alignment:
+    """The volume's frame, and the placement of each of its planes."""
+
     shape: tuple[int, int]  #: of the volume's planes
     placements: list[Placement]
     pixel: float  #: the side of the volume's pixels, in those of the typical section
@@ -126,7 +130,7 @@ class Alignment:
 
 @dataclass(frozen=True)
 class SavedTransforms:
-    """An alignment, and what it was found for."""
+    """An alignment and the sections that it was found for, as ``transforms.safetensors`` holds them."""
 
     alignment: Alignment
     names: list[str | None]  #: of the section in each plane
@@ -134,6 +138,7 @@ class SavedTransforms:
     spacing_um: tuple[float | None, ...]  #: of the volume
 
     def to_bytes(self) -> bytes:
+        """Return the file: safetensors, with all that is not an array as JSON in its metadata."""
         alignment, arrays, planes = self.alignment, {}, []
         for z, (placement, name, shape) in enumerate(zip(alignment.placements, self.names, self.shapes, strict=True)):
             if transform := placement.transform:
@@ -153,6 +158,7 @@ class SavedTransforms:
 
 
 def figures(placement: Placement) -> dict[str, float | None]:
+    """Return a placement's figures by name, to four decimals, with None for those that it lacks."""
     values = {name: getattr(placement, name) for name in FIGURES}
     return {name: round(float(x), 4) if x is not None and np.isfinite(x) else None for name, x in values.items()}
 
@@ -196,33 +202,39 @@ def _transform(file: Any, z: int, spacing: float | None) -> Transform | None:
 
 
 def translation(by: ArrayLike) -> Floats:
+    """Return the affine that shifts by (y, x), or by one number along both."""
     matrix = np.eye(3)
     matrix[:2, 2] = by
     return matrix
 
 
 def rotation(angle: float, scale: float = 1.0) -> Floats:
+    """Return the affine that turns about the origin by ``angle`` in radians, and scales."""
     cos, sin = scale * math.cos(angle), scale * math.sin(angle)
     return np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]])
 
 
 def scaling(scale: float) -> Floats:
+    """Return the affine that scales evenly about the origin."""
     return rotation(0, scale)
 
 
 def angle_of(affine: Floats) -> float:
-    """Return the angle of the nearest rotation."""
+    """Return the angle of the rotation nearest to an affine, in radians."""
     return math.atan2(affine[1, 0] - affine[0, 1], affine[0, 0] + affine[1, 1])
 
 
 def scale_of(affine: Floats) -> float:
+    """Return the geometric mean of an affine's two scales."""
     return math.sqrt(abs(np.linalg.det(affine[:2, :2])))
 
 
 def apply_affine(affine: Floats, points: ArrayLike) -> Floats:
+    """Map (..., 2) points through an affine."""
     mapped: Floats = np.asarray(points) @ affine[:2, :2].T + affine[:2, 2]
     return mapped
 
 
 def corners(extent: ArrayLike) -> Floats:
+    """Return the (4, 2) corners of a rectangle from the origin to ``extent``."""
     return np.asarray([[0, 0], [0, 1], [1, 0], [1, 1]] * np.asarray(extent), float)

@@ -1,4 +1,7 @@
-"""Apply a registration's transforms to other images of the same sections."""
+"""Resample the sections at full size through their transforms, and write the volume as OME-Zarr.
+
+Each task writes one square of a plane at every level, and a later run keeps the squares that are finished.
+"""
 
 from __future__ import annotations
 
@@ -101,12 +104,15 @@ def warp(
 
 
 def require_shared(runner: Runner, work: Path) -> None:
+    """Refuse a work folder that some worker cannot write to."""
     if not is_shared(runner, work.absolute()):  # a worker's current folder is its own
         raise BigcountError(f"Not all workers can write to {work}; choose an output on a disk that they share.")
 
 
 @dataclass(frozen=True)
 class Warped:
+    """A finished volume, and how many tiles it was written in."""
+
     pyramid: Pyramid  #: whole, but still in the work folder
     tiles: int
     tiles_reused: int
@@ -147,7 +153,7 @@ def warp_stack(
 
 
 def discard_warps(work: Path, but: str = "") -> None:
-    """Remove what runs have kept of their warping."""
+    """Remove the volumes and checkpoints that runs have left in ``work``, except the folder named ``but``."""
     for folder in list(work.glob(f"{_PREFIX}*")):
         if folder.name != but:
             discard(folder)
@@ -247,6 +253,7 @@ def _write(pyramid: Pyramid, pixel_format: PixelFormat, tile: _Tile) -> Arrays:
 
 
 def _warper(section: Section, transform: Transform, pixel_format: PixelFormat) -> Callable[[Box], NDArray[Any]]:
+    """Return a function that gives a section's (channel, y, x) in a box of the volume."""
     read = section.open()
     fill = None if pixel_format.is_labels else _background(read, section.shape)
 
@@ -270,6 +277,7 @@ def _files_stamp(pyramid: Pyramid, tile: _Tile) -> str:
 def _describe(
     pyramid: Pyramid, pixel_format: PixelFormat, spacing_um: Sequence[float | None], windows: list[ContrastLimits]
 ) -> None:
+    """Write the volume's OME metadata."""
     placement = ome_writer.Placement(as_lengths(size or 1 for size in spacing_um), tuple(map(bool, spacing_um)))
     ome: dict[str, Any]
     if pixel_format.is_labels:

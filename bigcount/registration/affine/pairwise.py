@@ -1,4 +1,7 @@
-"""Match each section with its reference and its neighbours, and decide which of the matches to believe."""
+"""Find the affine between each section and its neighbours and reference, at any rotation and in any stains.
+
+``match_stack`` chooses the pairs and decides which matches to believe. ``match_images`` matches one pair.
+"""
 
 from __future__ import annotations
 
@@ -39,8 +42,16 @@ _TIE = 0.03  # a half turn must match better by this share
 
 
 @dataclass(frozen=True)
+class Match:
+    """The affine between two images, and how well they agree under it."""
+
+    affine: Floats  #: from the fixed image to the moving one
+    score: float  #: how well the directions of their edges agree: 1 at best, and about 0 by chance
+
+
+@dataclass(frozen=True)
 class StackMatches:
-    """All by the sections' planes."""
+    """The matches within a stack, keyed by the sections' planes."""
 
     neighbours: dict[tuple[int, int], Match]  #: from the first plane's section to the later one's
     references: dict[int, Match]  #: from the reference to the section; only those to be believed
@@ -49,30 +60,31 @@ class StackMatches:
 
 
 def match_stack(tasks: Tasks, stack: Stack) -> StackMatches:
+    """Match each section with the next and with its reference, and with further ones around a poor match."""
     sections = {z: section for z, section in enumerate(stack.sections) if section}
     planes = list(sections)
 
     def match_all(pairs: list[tuple[int, int]]) -> list[Arrays]:
-        return tasks.map("Matching sections", _match, [(sections[a], sections[b], 1.0) for a, b in pairs])
+        return tasks.map("Matching sections", _match_task, [(sections[a], sections[b], 1.0) for a, b in pairs])
 
-    # Each section is looked at as it is matched.
+    # Each task also measures its two sections: the centre (y, x) of the tissue, and the contrast.
     pairs = list(itertools.pairwise(planes))
     found = dict(zip(pairs, match_all(pairs), strict=True))
-    looks = {z: look for pair, arrays in found.items() for z, look in zip(pair, arrays["looks"], strict=True)}
-    blank = _blank({z: float(look[2]) for z, look in looks.items()}, {pair: _as_match(a) for pair, a in found.items()})
+    stats = {z: row for pair, arrays in found.items() for z, row in zip(pair, arrays["stats"], strict=True)}
+    blank = _blank({z: float(row[2]) for z, row in stats.items()}, {pair: _as_match(a) for pair, a in found.items()})
     planes = [z for z in planes if z not in blank]
     if not planes:
         raise BigcountError("Every section is blank; check that these are the right files.")
     across = [pair for pair in itertools.pairwise(planes) if pair not in found]
     found |= zip(across, match_all(across), strict=True)
     neighbours = {pair: _as_match(found[pair]) for pair in itertools.pairwise(planes)}
-    least = _least(neighbours)
+    least = _least_score(neighbours)
     poor = [i for i, match in enumerate(neighbours.values()) if match.score < least or len(planes) <= _SHORT]
     spans = {(a, b) for i in poor for a in range(i + 1 - _REACH, i + 1) for b in range(i + 1, a + _REACH + 1)}
     bridges = [(planes[a], planes[b]) for a, b in sorted(spans) if a >= 0 and a + 1 < b < len(planes)]
     neighbours |= zip(bridges, map(_as_match, match_all(bridges)), strict=True)
-    centres = {z: looks[z][:2] for z in planes}
-    return StackMatches(neighbours, _match_references(tasks, stack, planes), _least(neighbours), centres)
+    centres = {z: stats[z][:2] for z in planes}
+    return StackMatches(neighbours, _match_references(tasks, stack, planes), _least_score(neighbours), centres)
 
 
 def _blank(contrasts: dict[int, float], matches: dict[tuple[int, int], Match]) -> set[int]:
@@ -87,7 +99,8 @@ def _blank(contrasts: dict[int, float], matches: dict[tuple[int, int], Match]) -
     return faint
 
 
-def _least(matches: dict[tuple[int, int], Match]) -> float:
+def _least_score(matches: dict[tuple[int, int], Match]) -> float:
+    """Return the score from which a match between sections is believed."""
     best: dict[int, float] = {}
     for pair, match in matches.items():
         best |= {z: max(best.get(z, 0), match.score) for z in pair}
@@ -103,32 +116,26 @@ def _match_references(tasks: Tasks, stack: Stack, planes: list[int]) -> dict[int
         return {}
     pairs = [(stack.references[z], stack.sections[z]) for z in planes]
     some = sorted({len(pairs) * (i + 1) // (_SCALE_SAMPLES + 1) for i in range(_SCALE_SAMPLES)})
-    trials = map(_as_match, tasks.map("Finding the references' scale", _match, [(*pairs[i], None) for i in some]))
+    trials = map(_as_match, tasks.map("Finding the references' scale", _match_task, [(*pairs[i], None) for i in some]))
     scale = scale_of(max(trials, key=lambda trial: trial.score).affine)
-    matches = list(map(_as_match, tasks.map("Matching references", _match, [(*pair, scale) for pair in pairs])))
+    matches = list(map(_as_match, tasks.map("Matching references", _match_task, [(*pair, scale) for pair in pairs])))
     least = _threshold([match.score for match in matches])
     return {z: match for z, match in zip(planes, matches, strict=True) if match.score >= least}
 
 
-def _match(device: torch.device, fixed: Section, moving: Section, scale: float | None) -> Arrays:
+def _match_task(device: torch.device, fixed: Section, moving: Section, scale: float | None) -> Arrays:
     one, other = ImagePyramid(fixed, _READ_AT, device), ImagePyramid(moving, _READ_AT, device)
     found = match_images(one, other, scale) if scale else find_scale(one, other)
-    looks = [[*image.tissue[0], image.contrast] for image in (one, other)]
-    return {"affine": found.affine, "score": np.array([found.score]), "looks": np.array(looks)}
+    stats = [[*image.tissue[0], image.contrast] for image in (one, other)]
+    return {"affine": found.affine, "score": np.array([found.score]), "stats": np.array(stats)}
 
 
 def _as_match(arrays: Arrays) -> Match:
     return Match(arrays["affine"], arrays["score"].item())
 
 
-@dataclass(frozen=True)
-class Match:
-    affine: Floats  #: from the fixed image to the moving one
-    score: float  #: how well the directions of their edges agree: 1 at best, and about 0 by chance
-
-
 def match_images(fixed: ImagePyramid, moving: ImagePyramid, scale: float = 1.0) -> Match:
-    """``scale`` is roughly how many pixels of ``moving`` span one of ``fixed``."""
+    """Find the affine between two images. ``scale`` is about how many pixels of ``moving`` span one of ``fixed``."""
     square = _Square(fixed, moving, scale)
     fits = [square.fit(start.affine, _COARSEST) for start in square.search()]
     best = max(fits, key=lambda fit: square.score(fit, _COARSEST) * square.plausibility(fit))
@@ -137,7 +144,7 @@ def match_images(fixed: ImagePyramid, moving: ImagePyramid, scale: float = 1.0) 
 
 
 def find_scale(fixed: ImagePyramid, moving: ImagePyramid) -> Match:
-    """As ``match_images``, where the scale is not known."""
+    """Find the affine between two images whose scale is not known, by trying a range of scales."""
     guess = moving.tissue[1] / fixed.tissue[1]
     scales = [guess * 2 ** (sixth / 6) for sixth in range(-6, 7)]
     scales.sort(key=lambda scale: -_Square(fixed, moving, scale).search()[0].score)
@@ -208,11 +215,12 @@ class _Square:
         return affine
 
     def score(self, affine: Floats, size: int) -> float:
+        """Return how well the edges' directions agree, on ``size`` pixels a side."""
         one, other = _directions(self.fixed, size), _directions(View(self._moving, affine), size)
         return correlation(one, other).item()
 
     def plausibility(self, affine: Floats) -> float:
-        """Break ties: or else a round object would spin, and an oval one would be stretched and not turned."""
+        """Return a factor that breaks ties, or a round object would spin and an oval one stretch, not turn."""
         return (1 - _TIE * math.sqrt(abs(math.sin(angle_of(affine) / 2)))) / math.sqrt(self._stretch(affine))
 
     def _stretch(self, affine: Floats) -> float:
@@ -224,8 +232,8 @@ def _placing(centre: Floats, angle: float, side: float) -> Floats:
 
 
 def _directions(view: View, size: int) -> Tensor:
-    """Return the edges as (2, y, x) vectors of twice their angle, so that it is all one which side is darker."""
-    grey, inside = view.grey(Frame((1, 1), 1 / size).positions(view.image.device), 1 / size)
+    """Return the edges as (2, y, x) vectors of twice their angle, so that it does not matter which side is darker."""
+    grey, inside = view.grey(Frame((1, 1), 1 / size).positions(view.pyramid.device), 1 / size)
     yy, yx, xx = outer(gradients(blur(grey, 0.8))).mul_(blur(inside, 1.0) > 0.9)
     strength = yy + xx
     return torch.stack([yy - xx, 2 * yx]).div_(strength + (0.5 * strength.sum() / inside.sum().clamp_min(1) + 1e-9))

@@ -1,4 +1,4 @@
-"""Pre-alignment: choose the volume's frame, and an affine from it to each section."""
+"""Choose the volume's frame and an affine from it to each section, by the references or else without drift."""
 
 from __future__ import annotations
 
@@ -43,6 +43,8 @@ _FALSE_ALARMS = 1e-4
 
 @dataclass(frozen=True)
 class Layout:
+    """The volume's (y, x) shape, and by plane the affine from it to each section and any flag."""
+
     shape: tuple[int, int]
     affines: dict[int, Floats]
     flags: dict[int, Flag]
@@ -50,6 +52,7 @@ class Layout:
 
 
 def place_sections(stack: Stack, matches: StackMatches) -> Layout:
+    """Join the pairwise matches into one frame, and flag the sections that do not fit into it."""
     extents = {z: np.array(section.shape, float) for z, section in enumerate(stack.sections) if section}
     groups = _groups(matches)
     flags: dict[int, Flag] = {z: "blank" for z in extents if z not in matches.centres}
@@ -93,6 +96,7 @@ def _without_drift(group: Group, matches: StackMatches, extents: dict[int, Float
 def _on_each_other(
     matches: StackMatches, groups: list[Group], extents: dict[int, Floats]
 ) -> tuple[tuple[int, int], Group]:
+    """Without references, chain the groups, and return a frame that holds them all and the affines from it."""
     affines = _without_drift(groups[0], matches, extents)
     for group in (_without_drift(group, matches, extents) for group in groups[1:]):
         first = min(group)
@@ -118,6 +122,7 @@ def _on_each_other(
 def _on_references(
     stack: Stack, matches: StackMatches, groups: list[Group], extents: dict[int, Floats]
 ) -> tuple[tuple[int, int], Group, float]:
+    """Return the references' frame at the sections' resolution, the affines from it, and its magnification."""
     if not matches.references:
         raise BigcountError(
             "No reference resembles its section; check that they show the same tissue and are not mirror images, "
@@ -154,7 +159,7 @@ def _consensus(z: int, group: Group, anchors: list[int], matches: StackMatches, 
 
 
 def remove_drift(poses: list[Floats], centres: list[Floats], extents: list[Floats]) -> list[Floats]:
-    """Take from chained affines what is the object's own shape, or drift, and centre them on the origin.
+    """Return chained affines without their drift, which gives the object its shape back, centred on the origin.
 
     Chaining makes every section look like the one before, which turns a cone into a cylinder and a banana into a
     rod. But the knife and the mounting act on each section on its own, so whatever changes steadily from section
@@ -181,7 +186,7 @@ def remove_drift(poses: list[Floats], centres: list[Floats], extents: list[Float
 
 
 def _twist(angles: Floats) -> Floats:
-    """Sections that were mounted at any angle say nothing of a twist."""
+    """Return the steady part of the angles. Sections that were mounted at any angle say nothing of a twist."""
     twist = _path(angles[:, None], 2 * _WANDERING)[:, 0]
     return twist if np.median(np.abs(angles - twist)) < _CAREFUL else np.full_like(twist, np.median(angles))
 
@@ -203,7 +208,10 @@ def _path(values: Floats, tolerance: float) -> Floats:
 
 
 def find_trend(values: Floats, most_terms: int = _MOST_TERMS) -> Floats:
-    """Return the smooth part of (sections, series) values. It has as many terms as stand out from the scatter."""
+    """Return the part of (sections, series) values that changes steadily through the stack.
+
+    It has as many smooth terms as stand out from the scatter between sections.
+    """
     count, series = values.shape
     mean = values.mean(axis=0, dtype=float)
     if count < _SHORTEST:

@@ -20,12 +20,16 @@ Sample = TypeVar("Seen")
 
 
 class Fields(NamedTuple):
+    """The unknowns, as displacements of the control points."""
+
     controls: Tensor  #: (sections, 2, rows, columns)
-    flow: Tensor  #: likewise for the links: how far the tissue itself moves from one section to the next
+    flow: Tensor  #: (sections - 1, 2, rows, columns): how far the tissue itself moves from one section to the next
 
 
 @dataclass(frozen=True)
 class Energy:
+    """The images and the weights that define the energy of a run of sections."""
+
     sections: list[View]
     references: list[View | None]
     links: list[float]  #: γ between each section and the next, or 0
@@ -40,7 +44,7 @@ class Energy:
         return not (self.holds_first or any(self.references))
 
     def constrain(self, grid: Grid, fields: Fields) -> Fields:
-        """Return the nearest allowed deformations."""
+        """Return the nearest deformations that neither fold nor straighten the object."""
         if self.is_unanchored:
             # Neighbours alone would pull a curved object straight. But what changes steadily through the stack is
             # the object's own shape, since each section is distorted on its own.
@@ -52,7 +56,7 @@ class Energy:
     def linked(
         self, fields: Fields, links: list[float], sample: Callable[[View, Tensor], Sample]
     ) -> Iterator[tuple[int, Sample, Sample]]:
-        """Yield each link that has weight, with what ``sample`` makes of its two sections and their control points."""
+        """Yield the index of each pair of neighbours whose link has weight, and both as ``sample`` gives them."""
         kept = None
         for index, (weight, flows) in enumerate(zip(links, fields.flow.flatten(1).any(1).tolist(), strict=True)):
             first, kept = kept, None
@@ -64,9 +68,10 @@ class Energy:
 
 
 def cumulative_flow(flow: Tensor) -> Tensor:
-    """Return, for each section, the sum of what the links before it hold."""
+    """Return, for each section, the sum of the flow from the first section to it."""
     return torch.cat([flow.new_zeros(1, *flow.shape[1:]), flow.cumsum(0)])
 
 
 def trend_of_fields(fields: Tensor) -> Tensor:
+    """Return the part of (sections, ...) displacements that changes steadily through the stack."""
     return fields.new_tensor(find_trend(fields.flatten(1).cpu().numpy())).view_as(fields)

@@ -1,7 +1,7 @@
 """Refine the labels' result by Gauss-Newton steps, in which all control points of all sections move at once.
 
-Each term gives its pull, which is a gradient (y, x) and a curvature (yy, yx, xx), on a few points for each cell of
-the grid. A step solves the resulting linear system by conjugate gradients.
+Each term gives its derivatives, a gradient (y, x) and a Hessian (yy, yx, xx), on a few points for each cell of the
+grid. A step solves the resulting linear system by conjugate gradients.
 """
 
 import statistics
@@ -24,7 +24,7 @@ _FLOW_SECTIONS = 3.0  # σ along the stack
 
 
 def refine(energy: Energy, grid: Grid, steps: list[float], reference_step: float, fields: Fields) -> Fields:
-    """Take one step. Neighbours are compared at each pixel size in ``steps``."""
+    """Take one Gauss-Newton step. Neighbours are compared at each pixel size in ``steps``."""
     controls = fields.controls
     points = grid.at(grid.spacing / _POINTS_A_CELL)
     alone = _reference_derivatives(energy, grid.at(reference_step), points, controls)
@@ -80,7 +80,7 @@ def _reference_derivatives(energy: Energy, level: Level, points: Level, controls
 def _add_neighbour_derivatives(
     energy: Energy, links: list[float], level: Level, points: Level, fields: Fields, derivatives: Tensor
 ) -> list[float]:
-    """Return, besides, how well each section correlates with the next."""
+    """Add those of the neighbours' term to ``derivatives``, and return each section's correlation with the next."""
     pool = level.pooling(points)
     window = round(max(WINDOW * level.step / points.step, 2), 1)
 

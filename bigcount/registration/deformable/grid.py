@@ -15,7 +15,7 @@ from bigcount.registration.transforms import STEEPEST, Floats, basis, control_co
 
 @dataclass(frozen=True)
 class Grid:
-    """Control points are tensors of (..., 2, rows, columns) displacements."""
+    """Control points ``spacing`` apart over a frame. Their values are (..., 2, rows, columns) displacements."""
 
     extent: tuple[float, float]
     spacing: float
@@ -23,10 +23,12 @@ class Grid:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The rows and columns of control points."""
         rows, columns = (control_count(side, self.spacing) for side in self.extent)
         return rows, columns
 
     def halved(self) -> Grid:
+        """Return the grid of half the spacing."""
         return Grid(self.extent, self.spacing / 2, self.device)
 
     def halve(self, controls: Tensor) -> Tensor:
@@ -53,6 +55,7 @@ class Grid:
         return (bounds[0] - bounds[1]) / 2
 
     def at(self, step: float) -> Level:
+        """Return this grid together with pixels of side ``step``."""
         return _level(self, step)
 
 
@@ -70,9 +73,11 @@ class Level:
         ]
 
     def displacement(self, controls: Tensor) -> Tensor:
+        """Return the (..., 2, y, x) displacement of each pixel."""
         return self.weights[0] @ controls @ self.weights[1].T
 
     def positions(self, controls: Tensor) -> Tensor:
+        """Return the (..., 2, y, x) position of each pixel once it is displaced."""
         return self.displacement(controls).add_(self.pixels)
 
     def detail(self, section: View, controls: Tensor) -> Tensor:

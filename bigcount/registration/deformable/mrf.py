@@ -1,4 +1,4 @@
-"""One round of the paper's discrete optimisation: every control point of every section picks a displacement.
+"""The paper's discrete optimisation: a Markov random field in which every control point picks a displacement.
 
 ::
 
@@ -10,8 +10,9 @@
 Both kinds of edge cost depend only on the difference of their two labels. That keeps the tables small, and stops
 two sections from sliding together toward easier texture.
 
-TRW-S does not need submodular costs, and is exact on a chain. It visits the nodes in order, and then in reverse.
-Nodes whose coordinates have the same sum share no edge, so each such diagonal is updated at once.
+The solver is Kolmogorov's sequential tree-reweighted message passing (TRW-S). It does not need submodular costs, and
+is exact on a chain. It visits the nodes in order, and then in reverse. Nodes whose coordinates have the same sum
+share no edge, so each such diagonal is updated at once.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ _FORBIDDEN = 1e6
 
 
 def choose_displacements(energy: Energy, grid: Grid, level: Level, stride: int, fields: Fields) -> Fields:
-    """Try displacements that are ``stride`` of the level's pixels apart."""
+    """Move the control points by one round of labels, which are ``stride`` of the level's pixels apart."""
     controls, flow = fields
     moves, differences = (_square(reach, controls) * (stride * level.step) for reach in (REACH, 2 * REACH))
     area = (level.step / grid.spacing) ** 2  # costs are for a cell of the grid, whatever its pixels
@@ -117,26 +118,26 @@ def _entries(like: Tensor) -> Tensor:
 
 
 def minimise(unary: Tensor, pairwise: Tensor, entries: Tensor, start: Tensor, sweeps: int) -> Tensor:
-    """As ``solve``, but never worse than the labels of ``start``.
+    """Return labels from ``solve_trws`` and a pass over alternate layers, never worse than those of ``start``.
 
     Where edges along the first axis care only for the difference of their labels, many labellings are nearly as
-    good, and ``solve`` may piece together parts of several. So every other layer is then solved again while the rest
-    are held, which leaves no such choice.
+    good, and ``solve_trws`` may piece together parts of several. So every other layer is then solved again while
+    the rest are held, which leaves no such choice.
     """
     cost = functools.partial(total_cost, unary, pairwise, entries)
-    best = min(start, solve(unary, pairwise, entries, sweeps), key=cost)
+    best = min(start, solve_trws(unary, pairwise, entries, sweeps), key=cost)
     for parity in range(min(len(unary), 2)):
         given = unary.clone()
         given[:-1] += pairwise[0, :-1].gather(-1, entries.T[best[1:]])
         given[1:] += pairwise[0, :-1].gather(-1, entries[best[:-1]])
         trial = best.clone()
-        trial[parity::2] = solve(given[parity::2], pairwise[1:, parity::2], entries, sweeps)
+        trial[parity::2] = solve_trws(given[parity::2], pairwise[1:, parity::2], entries, sweeps)
         best = min(best, trial, key=cost)
     return best
 
 
-def solve(unary: Tensor, pairwise: Tensor, entries: Tensor, sweeps: int) -> Tensor:
-    """Return a label for each node: the labelling of least energy that any of the sweeps found.
+def solve_trws(unary: Tensor, pairwise: Tensor, entries: Tensor, sweeps: int) -> Tensor:
+    """Return a label for each node of a grid: the labelling of least cost that any sweep of TRW-S found.
 
     Parameters
     ----------
@@ -198,6 +199,7 @@ def solve(unary: Tensor, pairwise: Tensor, entries: Tensor, sweeps: int) -> Tens
 
 
 def total_cost(unary: Tensor, pairwise: Tensor, entries: Tensor, chosen: Tensor) -> float:
+    """Return the sum of the costs of the ``chosen`` labels, on the nodes and on the edges."""
     total = unary.gather(-1, chosen[..., None]).double().sum()
     for axis, costs in enumerate(pairwise, chosen.ndim - len(pairwise)):
         length = chosen.shape[axis] - 1

@@ -1,14 +1,10 @@
-"""The paper's D₁: normalised mutual information (NMI) between a section and its reference.
+"""The paper's similarity measures: D₁ between a section and its reference, and D₂ between neighbouring sections.
 
-NMI belongs to a whole image, but the energy needs a cost at each pixel. That is its first-order change: with the
-joint histogram held fixed, each pair of grey values has a cost. The histogram is made anew for every step.
+::
 
-A photograph of the block blurs the tissue's own tones. To blur the section and only then compare tones would shift
-every edge toward one of its sides. So a few functions of the section's grey values are blurred, and the reference
-is fitted as their sum. The fit varies slowly over the image, because stain and light are uneven.
-
-What is left is taken as Gaussian noise. Then the information that the two share is minus the logarithm of its
-variance, and Gauss-Newton steps apply.
+          for the labels of ``mrf``                    for ``gauss_newton``
+    D₁    normalised mutual information, BinnedPair    the misfit of an IntensityFit
+    D₂    local correlation, shifted_products          correlation_gradient_and_hessian
 """
 
 from __future__ import annotations
@@ -41,7 +37,11 @@ _SUREST = 0.9  # what neighbours share beyond this is no evidence, since the tis
 
 @dataclass(frozen=True)
 class BinnedPair:
-    """A section and its reference on the same pixels. Grey values are in bins."""
+    """A section and its reference on the same pixels, as bins, for their normalised mutual information (NMI).
+
+    NMI belongs to a whole image, but the energy needs a cost at each pixel. That is its first-order change: with the
+    joint histogram held fixed, each pair of grey values has a cost. The histogram is made anew for every step.
+    """
 
     section: Tensor
     reference: Tensor
@@ -49,13 +49,13 @@ class BinnedPair:
 
     @classmethod
     def of(cls, section: View, reference: View, level: Level, controls: Tensor, blur_sigma: float) -> BinnedPair:
-        """``blur_sigma`` is how much more blurred the reference is, as a σ in the frame's pixels."""
+        """Sample and bin both. The reference is more blurred by ``blur_sigma``, in the frame's pixels."""
         sigma = round(math.hypot(blur_sigma / level.step, _NMI_DENOISE), 2)
         *images, weights = _blur_alike(section.grey, reference, level, controls, sigma, sigma, _NMI_DENOISE)
         return cls(_to_bins(images[0], weights), _to_bins(images[1], weights), weights)
 
     def joint(self) -> Tensor:
-        """Return the smoothed probabilities, by the reference's bin and then the section's."""
+        """Return the smoothed joint histogram as probabilities, by the reference's bin and then the section's."""
         cells = (self.reference * _BINS + self.section).flatten()
         counts = torch.bincount(cells[self.weights.flatten() > 0.5], minlength=_BINS**2).float().view(_BINS, _BINS)
         counts = blur(counts, max(1, round((5000 / len(cells)) ** 0.25, 1))) + 1e-6
@@ -63,6 +63,7 @@ class BinnedPair:
         return counts / counts.sum()
 
     def nmi(self) -> float:
+        """Return the normalised mutual information, from 1 to 2."""
         return _nmi(self.joint()).item()
 
     def shifted_costs(self, offsets: list[int], pool: Pool) -> Tensor:
@@ -94,6 +95,16 @@ def _costs(joint: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class IntensityFit:
+    """A fit of a section to its reference's blur and tones, which compares them to a fraction of a pixel.
+
+    A photograph of the block blurs the tissue's own tones. To blur the section and only then compare tones would shift
+    every edge toward one of its sides. So a few functions of the section's grey values are blurred, and the reference
+    is fitted as their sum. The fit varies slowly over the image, because stain and light are uneven.
+
+    What is left is taken as Gaussian noise. Then the information that the two share is minus the logarithm of its
+    variance, and Gauss-Newton steps apply.
+    """
+
     residual: Tensor  #: the reference less the fit
     slopes: Tensor  #: of the fit, as the section moves
     weights: Tensor  #: low in tears, and wherever else the fit fails
@@ -101,7 +112,7 @@ class IntensityFit:
 
     @classmethod
     def of(cls, section: View, reference: View, level: Level, controls: Tensor, blur_sigma: float) -> IntensityFit:
-        """``blur_sigma`` is how much more blurred the reference is, as a σ in the frame's units."""
+        """Fit a deformed section to its reference, which is more blurred by ``blur_sigma``, in the frame's pixels."""
         sigma = round(math.hypot(blur_sigma / level.step, _FIT_DENOISE), 2)
         tones, photograph, present = _blur_alike(section.tones, reference, level, controls, sigma, sigma)
         window, weights = max(max(photograph.shape) / _WINDOWS, 2 * sigma, 2), present
@@ -114,7 +125,7 @@ class IntensityFit:
         return cls(residual, slopes, weights, sigma)
 
     def gradient_and_hessian(self, pool: Pool) -> tuple[Tensor, Tensor]:
-        """Return the cost's gradient (2) and curvature (3), pooled; and the part of the residual that moves it."""
+        """Return the cost's pooled gradient (2) and Hessian (3), and the part of the residual that moves it."""
         # An error that is alike over many pixels is one error, so the noise is measured at the features' own size.
         sigma = max(round(self.sigma, 1), 1.0)
         weighted, busy = self.residual * self.weights, self.slopes.square().sum(0) * self.weights
@@ -125,7 +136,7 @@ class IntensityFit:
 
 
 def find_blur_sigma(pairs: list[tuple[View, View, Tensor]], level: Level) -> float:
-    """Return the blur under which sections, with their control points, fit their references best."""
+    """Return the blur, in the frame's pixels, under which deformed sections fit their references best."""
 
     def misfit(sigma: float) -> float:
         total = 0.0
@@ -165,7 +176,7 @@ def _fit(tones: Tensor, target: Tensor, weights: Tensor, window: float) -> tuple
 
 @dataclass(frozen=True)
 class Texture:
-    """A section's detail in a frame."""
+    """A section's locally normalised detail in a frame, with its gradients."""
 
     values: Tensor
     slopes: Tensor  #: for each unit of the frame's length
@@ -173,6 +184,7 @@ class Texture:
 
     @classmethod
     def of(cls, view: View, positions: Tensor, step: float, pool: Pool) -> Texture:
+        """Sample a section at (2, y, x) positions that are ``step`` apart."""
         values, inside = view.detail(positions, step)
         slopes = gradients(values).mul_(inside / step)
         values.mul_(inside)
@@ -180,10 +192,10 @@ class Texture:
 
 
 def correlation_gradient_and_hessian(first: Texture, second: Texture, pool: Pool, window: float) -> Tensor:
-    """Return the cost's gradient (2) and curvature (3) as ``first`` moves against ``second``, pooled.
+    """Return the cost's pooled gradient (2) and Hessian (3) as ``first`` moves against ``second``.
 
-    The cost of a local correlation ρ is ½ log(1 - ρ²), which is the information that the two share. So tears, folds and
-    scales that they do not share have no say, and a stain may be dark where the other is bright.
+    The cost of a local correlation ρ is ½ log(1 - ρ²), which is the information that the two share. So tears, folds
+    and scales that they do not share have no say, and a stain may be dark where the other is bright.
     """
     product = pool((first.values * second.values)[None])
     twist = pool((first.values * second.slopes).addcmul_(second.values, first.slopes, value=-1))

@@ -1,6 +1,6 @@
-"""x
+"""Minimise the energy from coarse to fine, by each of the paper's four methods.
 
-::
+A long stack is deformed in overlapping windows of sections, so that memory does not grow with its length::
 
     window 0   ████████████████▓▓▒▒░░
     window 1                   ░░▒▒▓▓██████████▓▓▒▒░░          Each fades into the next.
@@ -34,10 +34,8 @@ from bigcount.registration.tasks import Tasks
 from bigcount.registration.transforms import Floats, scale_of, scaling
 
 METHODS = ("simultaneous", "references", "consecutive", "sequential", "affine")
-
-_SIZES = (64, 2048)
-
-_CELLS = (2, 64)
+SERIAL = ("consecutive", "sequential")
+_SIZES, _CELLS = (64, 2048), (2, 64)
 
 _WINDOW, _OVERLAP = 36, 8
 _LEAST_PIXELS_A_CELL = 12
@@ -51,11 +49,12 @@ _PIXELS_A_CELL = 16
 _STRIDES = (2, 1)  # the longest label is a quarter of the grid's spacing, or a third on the smallest images
 _STEPS = 6  # of the refinement, the first half without the finest pixels
 _COARSEST, _REFERENCE_PIXELS = 200, 400  # along the frame: the fewest for neighbours, and the most for references
-SERIAL = ("consecutive", "sequential")
 
 
 @dataclass(frozen=True)
 class RegistrationOptions:
+    """The method and the weights of a registration, which are checked when they are given."""
+
     method: str = "simultaneous"
     gamma: float = 1.0  #: the paper's γ, the weight of the neighbours against the references
     stiffness: float = 1.0  #: the paper's λ, the weight of the regulariser
@@ -74,11 +73,12 @@ class RegistrationOptions:
 
 
 def grid_spacing(shape: tuple[int, int], options: RegistrationOptions) -> float:
+    """Return the distance between the finest control points, in the pixels of a volume of ``shape``."""
     return max(max(shape) / options.cells, _LEAST_PIXELS_A_CELL * _finest(shape, options))
 
 
 def deform_stack(tasks: Tasks, stack: Stack, layout: Layout, options: RegistrationOptions) -> dict[int, Arrays]:
-    """Return, for each plane that takes part, its ``controls`` and three figures of ``quality``."""
+    """Deform the placed sections, and return by plane their ``controls`` and three figures of ``quality``."""
     members: dict[int, _Member] = {}
     for z, section in enumerate(stack.sections):
         if section and (flag := layout.flags.get(z)) not in ("blank", "unrelated"):
@@ -90,9 +90,8 @@ def deform_stack(tasks: Tasks, stack: Stack, layout: Layout, options: Registrati
     if is_serial:
         results: list[Arrays] = []
         for call in calls:
-            results += tasks.map(
-                "Deforming", _deform_window, [(*call, results[-1]["controls"][-1] if results else None)]
-            )
+            first = results[-1]["controls"][-1] if results else None
+            results += tasks.map("Deforming", _deform_window, [(*call, first)])
     else:
         results = tasks.map("Deforming", _deform_window, [(*call, None) for call in calls])
     blended = {name: _blend(spans, [result[name] for result in results]) for name in results[0]}
@@ -106,7 +105,7 @@ def _spans(count: int, overlap: int) -> list[slice]:
 
 
 def _blend(spans: list[slice], parts: list[Floats]) -> Floats:
-    """A mean of deformations that cannot fold cannot fold either."""
+    """Fade the windows into each other. A mean of deformations that cannot fold cannot fold either."""
     sums, totals = np.zeros((2, spans[-1].stop, *parts[0].shape[1:]), np.float32)
     for span, part in zip(spans, parts, strict=True):
         inward = np.arange(len(part)) + 0.5
@@ -132,9 +131,8 @@ def _deform_window(
     finest = _finest(shape, options)
 
     def view(section: Section, affine: Floats) -> View:
-        return View(
-            ImagePyramid(section, min(max(section.shape) / finest / scale_of(affine), 2 * options.size), device), affine
-        )
+        longest = min(max(section.shape) / finest / scale_of(affine), 2 * options.size)
+        return View(ImagePyramid(section, longest, device), affine)
 
     energy = Energy(
         [view(section, affine) for section, affine, _, _ in members],
@@ -164,7 +162,7 @@ def _quality(energy: Energy, grid: Grid, fields: Fields) -> Floats:
 
 
 def deform(method: str, energy: Energy, grid: Grid, first: Tensor | None) -> Fields:
-    """Return each section's deformation. The two serial methods go on from those of the ``first``, if given."""
+    """Return each section's deformation by ``method``. A serial one goes on from ``first``'s controls, if given."""
     controls = torch.zeros(len(energy.sections), 2, *grid.shape, device=grid.device)
     if method == "simultaneous":
         return _minimise(energy, grid)
@@ -192,6 +190,7 @@ def _deformed(view: View, grid: Grid, controls: Tensor) -> View:
 
 
 def _minimise(energy: Energy, finest: Grid) -> Fields:
+    """Choose labels on three grids, each twice as fine as the last, and then refine on the finest."""
     grid = replace(finest, spacing=finest.spacing * 2**_HALVINGS)
     controls = torch.zeros(len(energy.sections), 2, *grid.shape, device=grid.device)
     fields = Fields(controls, controls[1:])
