@@ -160,7 +160,7 @@ def register(
 def estimate(tasks: Tasks, stack: Stack, options: RegistrationOptions) -> Alignment:
     """Find each section's transform: match pairs of images, place each by an affine, and deform them together."""
     if options.method in ("references", "sequential") and not stack.references:
-        raise BigcountError(f"--method {options.method} needs references; pass --reference, or leave --method out.")
+        raise BigcountError(f"The method {options.method!r} needs references; pass --reference, or another --method.")
     matches = match_stack(tasks, stack)
     layout = place_sections(stack, matches)
     deformed = deform_stack(tasks, stack, layout, options)

@@ -16,6 +16,7 @@ from scipy import ndimage
 
 import bigcount
 from bigcount.blockwise.run import Runner
+from bigcount.errors import for_caller
 from bigcount.io.ome_zarr import Pyramid
 from bigcount.registration.sections import PixelFormat, Section, Stack
 from bigcount.registration.transforms import FIGURES, FORMAT_VERSION, Alignment, SavedTransforms, Size, figures
@@ -107,7 +108,7 @@ def announce_input(stack: Stack, pixel_format: PixelFormat, spacing_um: Sequence
         names if pixel_format.channels[1:] else pixel_format.channels[0] or "one",
         pixel_format.dtype,
     )
-    remedy = "" if all(spacing_um) else "; pass --spacing Z,Y,X to record it"
+    remedy = "" if all(spacing_um) else for_caller("; pass --spacing Z,Y,X to record it")
     logger.info("Spacing   %s%s", show_spacing(spacing_um), remedy)
 
 

@@ -4,7 +4,7 @@ from sectioning import bent
 
 import bigcount
 from bigcount.blockwise.cluster import local_client
-from bigcount.registration import register as pipeline
+from bigcount.registration import register
 from bigcount.registration.transforms import Alignment, Placement
 
 
@@ -19,7 +19,7 @@ def place(client, monkeypatch, tmp_path):
     """``bigcount.register`` with the given transforms in place of an estimate, so that the right volume is known."""
 
     def place(sections, out=None, *, flags=(), pixel=1.0, motion=None, **options):
-        def estimate(_runner, stack, _settings, **_):
+        def estimate(_tasks, stack, _options):
             shape = next(filter(None, stack.sections)).shape
             placements = [
                 Placement(bent(shape, z, **motion or {}), dict(flags).get(z), 0.5, 0.75)
@@ -29,7 +29,7 @@ def place(client, monkeypatch, tmp_path):
             ]
             return Alignment(shape, placements, pixel)
 
-        monkeypatch.setattr(pipeline, "estimate", estimate)
+        monkeypatch.setattr(register, "estimate", estimate)
         return bigcount.register(
             sections, out or tmp_path / "out", **(options if "workers" in options else options | {"client": client})
         )

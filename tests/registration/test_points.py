@@ -38,6 +38,14 @@ def test_a_file_passes_as_a_spreadsheet_saved_it(done, tmp_path, text):
     assert (tmp_path / "mapped.csv").read_text("utf-8") == 'id,z,y,x,note\n007,2,3.5,13,"a, é"\n1e3,0,4,23,\n'
 
 
+def test_the_empty_cells_of_a_missing_plane_can_be_mapped_back(done, tmp_path):
+    there, back = tmp_path / "there.csv", tmp_path / "back.csv"
+    table = bigcount.map_points(done, [[0, 5, 10], [1, 6, 20]], out=there)
+    np.testing.assert_array_equal(bigcount.map_points(done, table, "section"), [[0, 5, 10], [1, np.nan, np.nan]])
+    bigcount.map_points(done, there, "section", out=back)
+    assert back.read_text() == "z,y,x\n0,5,10\n1,,\n"
+
+
 def test_only_a_table_that_bigcount_wrote_is_replaced(done, tmp_path):
     points, mapped = tmp_path / "points.csv", tmp_path / "mapped.csv"
     points.write_bytes(b"z,y,x,note\n0,5,10,\xb5m\n")
@@ -46,7 +54,7 @@ def test_only_a_table_that_bigcount_wrote_is_replaced(done, tmp_path):
     assert mapped.read_bytes() == b"z,y,x,note\n0,7,7,\xb5m\n"
     with pytest.raises(BigcountError, match="is the input"):
         bigcount.map_points(done, mapped, out=mapped)
-    with pytest.raises(BigcountError, match="already exists"):
+    with pytest.raises(BigcountError, match="was not written by bigcount"):
         bigcount.map_points(done, mapped, out=points)
 
 
@@ -56,6 +64,9 @@ def test_bad_points_are_refused(done, tmp_path):
         "z,y,x\n-1,1,1": "has z = -1",
         "z,y,x\n0,1e300,1": "far beyond",
         "z,y,x\n0,one,1": "Line 2",
+        "z,y,x\n1,,\n2,,": "Point 2 .* has no y and x",
+        "z,y,x\n1,,5": "three finite numbers",
+        "z,y,x\n,1,5": "Line 2",
         "y,x\n1,1": "columns z, y and x",
         "z_um,y_um,x_um\n0,1,1": "is in µm",
     }.items():

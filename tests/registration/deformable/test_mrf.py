@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from bigcount.registration.deformable.mrf import minimise, solve, total_cost
+from bigcount.registration.deformable.mrf import minimise, solve_trws, total_cost
 
 LABELS = 3
 
@@ -35,7 +35,7 @@ def every_energy(unary, pairwise, entries):
 def test_a_chain_is_solved_exactly_in_one_sweep(shape, device):
     for seed in range(10):
         field = random_field(shape, seed, device)
-        assert total_cost(*field, solve(*field, 1)) == pytest.approx(every_energy(*field).min(), abs=1e-4)
+        assert total_cost(*field, solve_trws(*field, 1)) == pytest.approx(every_energy(*field).min(), abs=1e-4)
 
 
 @pytest.mark.parametrize("shape", [(2, 2, 2), (1, 3, 3), (3, 1, 3)])
@@ -55,7 +55,7 @@ def test_a_convex_grid_is_solved_exactly():
         unary, pairwise, _ = random_field((2, 2, 2), seed)
         entries = torch.arange(LABELS)[:, None] - torch.arange(LABELS) + LABELS - 1
         field = unary, 0.5 * (torch.arange(5.0) - 2 + pairwise[..., :1] - 0.5).square(), entries
-        assert total_cost(*field, solve(*field, 20)) == pytest.approx(every_energy(*field).min(), abs=1e-4)
+        assert total_cost(*field, solve_trws(*field, 20)) == pytest.approx(every_energy(*field).min(), abs=1e-4)
 
 
 def test_the_best_labelling_is_never_given_up():

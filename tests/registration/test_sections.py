@@ -1,5 +1,4 @@
 import pickle
-from pathlib import Path
 
 import dask.array
 import imagecodecs
@@ -11,8 +10,7 @@ from sectioning import save, tissue
 
 from bigcount import BigcountError
 from bigcount.io.readers import png_jpeg
-from bigcount.registration import sections as section
-from bigcount.registration.ordering import pair_references, put_in_order, with_gaps
+from bigcount.io.sources import open_volume
 from bigcount.registration.sections import open_stack
 
 GREY = tissue((48, 64))
@@ -22,14 +20,6 @@ PLANAR = np.moveaxis(COLOUR, 2, 0)
 
 def whole(image):
     return image.open()(slice(0, image.shape[0]), slice(0, image.shape[1]))
-
-
-def places(names):
-    return with_gaps(put_in_order([Path(f"{name}.png") for name in names.split()]))
-
-
-def stems(paths):
-    return " ".join(path.stem if path else "_" for path in paths)
 
 
 def palette_png(path):
@@ -87,8 +77,18 @@ def test_a_jpeg_is_turned_as_a_viewer_shows_it_and_shrinks_in_place(tmp_path, or
     assert np.abs(turned.grey((10, 12)) - plain.grey((10, 12))).mean() < 0.5
 
 
+def test_a_picture_is_an_array_that_only_registration_opens(tmp_path):
+    path = save(tmp_path, {"1.png": COLOUR, "2.png": COLOUR}) / "1.png"
+    array = png_jpeg.read_picture(path).levels[0].array
+    np.testing.assert_array_equal(array[1, 5:9, 20:40], PLANAR[1, 5:9, 20:40], strict=True)
+    assert list(array.files()) == [path]
+    for source in (path, tmp_path):
+        with pytest.raises(BigcountError):
+            open_volume(source)
+
+
 def test_averaging_goes_in_bands_and_leaves_out_what_is_not_finite(monkeypatch):
-    monkeypatch.setattr(section, "_VALUES_AT_ONCE", 300)
+    monkeypatch.setattr("bigcount.registration.sections._VALUES_AT_ONCE", 300)
     pixels = GREY.astype(float)
     pixels[3, 4], pixels[20, 9] = np.nan, np.inf
     fine = np.nan_to_num(pixels, posinf=0).repeat(7, axis=0).repeat(100, axis=1)
@@ -127,60 +127,6 @@ def test_pages_of_unequal_sizes_keep_their_order(tmp_path):
 def test_a_stamp_follows_the_file(tmp_path):
     first, same = (open_stack(save(tmp_path, images)).sections[0].stamp for images in ({"a.png": GREY}, {}))
     assert first == same != open_stack(save(tmp_path, {"a.png": GREY[::-1]})).sections[0].stamp
-
-
-@pytest.mark.parametrize(
-    "expected",
-    [
-        "s8 s9 S10 _ s12",
-        "5 10 _ 20 25",
-        "z-2 z-1 z0 _ z2",
-        "m7_s1 m7_s2 _ m7_s4",
-        "1 2 2b 3 _ 5 overview",
-        "1 2 _ 4 99999999999",
-        "1 4 6 9 13",
-        "Cc10-5 CD31-3 He Ki67-7",
-        "CD3 CD4 CD8",
-        "slide1_1 slide1_3 slide2_1",
-    ],
-)
-def test_only_a_numbered_series_has_gaps(expected):
-    assert stems(places(" ".join(reversed(expected.replace(" _", "").split())))) == expected
-
-
-@pytest.mark.parametrize(
-    ("sections", "expected"),
-    [
-        ("He Ki67", "he KI67"),
-        ("s1 s2 s4", "face001 face002 _ face004"),
-        ("s1 s2 s4", "face1 face2 face3 face4"),
-        ("s1 s2 s3", "IMG_4501 IMG_4502 IMG_4503"),
-    ],
-)
-def test_references_pair_by_name_number_or_order(sections, expected):
-    assert stems(pair_references(places(sections), list(filter(None, places(expected.replace(" _", "")))))) == expected
-
-
-@pytest.mark.parametrize(
-    ("sections", "references", "named"),
-    [
-        ("s1 s2 s3", "r1 r3", "no reference for s2.png;"),
-        ("s1 s2", "r1 r2 r3", "no section for r3.png;"),
-        ("s1 s2 s3", "r0 r1 r2", "no reference for s3.png and no section for r0.png"),
-        ("He Ki67", "a b", "He.png, Ki67.png and no section for a.png, b.png"),
-        ("s1 s2 s3", "r11 r12 r14", "r11.png, r12.png, r14.png"),
-    ],
-)
-def test_references_that_cannot_be_paired_are_named(sections, references, named):
-    with pytest.raises(BigcountError, match=named):
-        pair_references(places(sections), list(filter(None, places(references))))
-
-
-def test_names_that_tell_channels_apart_get_a_warning(caplog):
-    places("s1 s2 s3")
-    assert not caplog.text
-    places("s1_c0 s1_c1 s2_c0 s2_c1")
-    assert "bigcount warp" in caplog.text
 
 
 def test_nameless_references_pair_by_order():

@@ -50,12 +50,12 @@ def length(vectors):
 
 
 @pytest.fixture(scope="module")
-def run(device):
+def run(device, tmp_path_factory):
     with Cluster(device, 1).start() as runner:
 
-        def run(sections, references=None, work=None, **settings):
-            stack = open_stack(sections, references)
-            return estimate(runner, stack, RegistrationOptions(**settings), device=device, work=work, progress=False)
+        def run(sections, references=None, work=None, progress=False, **options):
+            rounds = tasks.Tasks(runner, work or tmp_path_factory.mktemp("work"), progress)
+            return estimate(rounds, open_stack(sections, references), RegistrationOptions(**options))
 
         run.runner = runner
         yield run
@@ -104,9 +104,15 @@ def test_two_specimens_in_one_stack_break_it_once(run):
 def test_finished_tasks_are_reused_until_a_section_changes(run, tmp_path, monkeypatch):
     sections, _ = cut(block(3))
     first = run(sections, work=tmp_path)
-    each, sent = run.runner.each, []
-    monkeypatch.setattr(run.runner, "each", lambda work, pieces: sent.extend(pieces) or each(work, pieces))
-    again = run(sections, work=tmp_path)
+    each, sent, heard = run.runner.each, [], []
+
+    def spy(work, pieces):
+        sent.extend(pieces := list(pieces))
+        return each(work, pieces)
+
+    monkeypatch.setattr(run.runner, "each", spy)
+    again = run(sections, work=tmp_path, progress=lambda *report: heard.append(report))
+    assert (heard[0], heard[-1]) == (("Matching sections", 0, 2), ("Deforming", 1, 1))
     assert not sent
     assert np.array_equal(first.placements[1].transform.controls, again.placements[1].transform.controls)
     run([sections[0][::-1, ::-1], *sections[1:]], work=tmp_path)

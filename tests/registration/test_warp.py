@@ -1,5 +1,8 @@
 """Warping, with transforms that are known."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import tifffile
@@ -12,7 +15,7 @@ from sectioning import save, tissue, voxels
 import bigcount
 from bigcount import BigcountError
 from bigcount.io.ome_zarr import local_mean
-from bigcount.registration import warp as warping
+from bigcount.registration import warp
 
 MOTION = {"degrees": 25, "shift": (3, -2), "bend": 3}
 PLANES = np.stack([tissue(seed=seed) for seed in range(4)])
@@ -20,7 +23,7 @@ PLANES = np.stack([tissue(seed=seed) for seed in range(4)])
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(warping, "_SIDES", (128,))
+    monkeypatch.setattr(warp, "_SIDES", (128,))
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "i4", "f4"])
@@ -120,3 +123,10 @@ def test_values_that_are_not_finite_stay_where_they_are(place):
     planes[1, 30, 30], planes[2, 0] = np.inf, np.nan
     volume = voxels(place([*planes[:2], None, *planes[2:]], motion={"shift": (0.5, 0.5)}).volume)
     assert (~np.isfinite(volume)).sum(axis=(1, 2)).tolist() == [0, 4, 83, 79, 0]
+
+
+def test_warping_loads_no_torch(place, tmp_path):
+    place(save(tmp_path / "in", {f"{z}.png": PLANES[z] for z in range(2)}))
+    code = "import sys, bigcount; bigcount.warp('out', 'in', 'new.ome.zarr', workers=1); print('torch' in sys.modules)"
+    run = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert (run.stdout, run.stderr) == ("False\n", "")

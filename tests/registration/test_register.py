@@ -12,9 +12,10 @@ from sectioning import save, tissue, voxels
 
 import bigcount
 from bigcount import BigcountError
-from bigcount.io.output import claim, digest_of
-from bigcount.registration import transforms as saved
-from bigcount.registration import warp as warping
+from bigcount.backend import choose_device
+from bigcount.blockwise.checkpoint import Journal
+from bigcount.io.output import OutputFolder, digest_of
+from bigcount.registration import transforms
 
 MOTION = {"degrees": 10, "bend": 2}
 RESULTS = {"volume.ome.zarr", "transforms.safetensors", "sections.csv", "summary.json", "report.html"}
@@ -30,7 +31,7 @@ def interrupt(place, sections, monkeypatch):
     """Stop a run once three planes are saved."""
 
     def interrupt():
-        keep, calls = warping.Journal.save, itertools.count()
+        keep, calls = Journal.save, itertools.count()
 
         def failing(*arguments):
             if next(calls) == 3:
@@ -38,7 +39,7 @@ def interrupt(place, sections, monkeypatch):
             keep(*arguments)
 
         with monkeypatch.context() as patch:
-            patch.setattr(warping.Journal, "save", failing)
+            patch.setattr(Journal, "save", failing)
             with pytest.raises(KeyboardInterrupt):
                 place(sections, motion=MOTION, workers=1)
 
@@ -54,6 +55,14 @@ def test_a_stopped_run_shows_nothing_and_resumes_to_the_same_bytes(place, interr
     for name in RESULTS - {"summary.json"}:
         assert digest_of(resumed.path / name) == digest_of(fresh.path / name)
     assert not list(resumed.path.glob(".bigcount/warp-*"))
+
+
+def test_a_callback_hears_of_reused_and_new_tiles(place, interrupt, sections, capsys):
+    interrupt()
+    heard = []
+    place(sections, motion=MOTION, progress=lambda *report: heard.append(report))
+    assert heard == [("Warping", planes * 64 * 80, 6 * 64 * 80) for planes in range(7)]
+    assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize("change", ["section", "transform", "lost files"])
@@ -87,7 +96,7 @@ def test_an_unfit_folder_is_refused_before_any_work(place, sections, tmp_path):
     assert sorted(tmp_path.rglob("*")) == before
     with pytest.raises(BigcountError, match="would be replaced"):
         place(place(sections).volume)
-    with claim(tmp_path / "out"), pytest.raises(BigcountError, match="Another run"):
+    with OutputFolder(tmp_path / "out").locked(), pytest.raises(BigcountError, match="Another run"):
         place(sections)
 
 
@@ -107,6 +116,7 @@ def test_the_table_and_the_summary_describe_each_plane(place, tmp_path):
     assert json.loads((done.path / "summary.json").read_text()) == done.summary
     assert [plane["z"] for plane in done.summary["flagged"]] == [1, 2]
     assert done.summary["settings"]["cells"] == 8
+    assert done.summary["device"] == choose_device("auto")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other file systems refuse such names")
@@ -124,7 +134,7 @@ def test_the_transforms_are_stored_as_documented(place, sections):
 
 def test_newer_or_damaged_transforms_are_refused(place, sections, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(saved, "FORMAT_VERSION", 2)
+        patch.setattr(transforms, "FORMAT_VERSION", 2)
         done = place(sections)
     with pytest.raises(BigcountError, match=r"version 2 .* upgrade bigcount"):
         bigcount.map_points(done, [[0, 1, 1]])
