@@ -329,7 +329,7 @@ def _read_volume(source: Any) -> list[Section]:
         return pages
     opened = open_source(source)
     if opened.scenes[1:]:
-        raise BigcountError(f"{opened.name} holds several stacks; save one with `bigcount convert` and --scene.")
+        raise BigcountError(f"{opened.name} holds several stacks; save one with `bigcount convert --scene`.")
     with read_errors(opened.name):
         image = opened.scenes[0].open()
         image = replace(image, levels=image.levels[image.level :])
@@ -338,7 +338,7 @@ def _read_volume(source: Any) -> list[Section]:
         if len(depths) != 1:
             raise BigcountError(
                 f"{opened.name} measures {show(shape)}, along {image.axes}, and is not one stack of sections; "
-                "give a folder of them, or name its axes with `bigcount convert` and --axes."
+                "give a folder of them, or name its axes with `bigcount convert --axes`."
             )
         axes = "".join("z" if i in depths else axis.replace("z", "?") for i, axis in enumerate(image.axes))
         image, name = replace(image, axes=axes), Path(opened.name).name

@@ -16,7 +16,7 @@ from bigcount.registration.affine.stack import find_trend
 from bigcount.registration.deformable.grid import Grid
 from bigcount.registration.images import View
 
-Sample = TypeVar("Seen")
+Sample = TypeVar("Sample")
 
 
 class Fields(NamedTuple):
