@@ -1,0 +1,1 @@
+"""How right the counts are: the figures of docs/accuracy.md and docs/auditing.md."""

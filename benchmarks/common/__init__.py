@@ -1,0 +1,1 @@
+"""What the benchmarks share: timing, simulated and real volumes, and Markdown tables."""

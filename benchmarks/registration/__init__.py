@@ -1,0 +1,1 @@
+"""How well sections are registered: the figures of docs/registration-method.md."""
