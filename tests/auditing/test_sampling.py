@@ -114,7 +114,7 @@ def test_a_sample_without_errors_still_has_an_interval():
     ],
 )
 def test_the_interval_covers_the_truth_of_simulated_audits(root, name, margin):
-    benchmark = runpy.run_path(str(root / "benchmarks" / "audit.py"))
+    benchmark = runpy.run_path(str(root / "benchmarks/accuracy/audit.py"))
     figures = benchmark["measure"](benchmark["SCENARIOS"][name], volumes=2, samples=150)
     assert figures["coverage"] >= 0.93
     assert figures["margin"] <= margin
