@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from bigcount import simulate
+from bigcount.synthetic.nuclei import Packing
 from bigcount.synthetic.optics import Optics
-from bigcount.synthetic.placement import Packing
 from bigcount.synthetic.stain import Stain
 
 DIAMETER = 12

@@ -9,7 +9,7 @@ from scipy.spatial import cKDTree
 
 import bigcount
 from bigcount.networks.model import Intensity
-from bigcount.training.painter import Painter, grain, nuclei_like, sketch
+from bigcount.training.spcyclegan import Painter, grain, nuclei_like, sketch
 
 _SHAPE, _VOLUMES = (48, 96, 96), 5
 

@@ -10,8 +10,8 @@ import zarr
 from bigcount import simulate
 from bigcount.geometry import Box, Lengths, Shape, as_shape
 from bigcount.io.output import replacing
+from bigcount.synthetic.nuclei import Packing
 from bigcount.synthetic.optics import Optics
-from bigcount.synthetic.placement import Packing
 
 PIECE = 128
 _DISTINCT_PIECES = 8

@@ -14,7 +14,7 @@ from benchmarks.registration.common import Table, register, shared
 from benchmarks.registration.elastix import Recipe, register_pairs
 from benchmarks.registration.phantom import write_phantom
 from benchmarks.registration.scores import angular_error, endpoint_error, interpolation_errors, warp
-from bigcount.registration.saved import load
+from bigcount.registration.transforms import load_transforms
 
 _METHODS = ("references", "consecutive", "sequential", "simultaneous")
 _CURVE_SECTIONS, _BOW_PIXELS = 40, 12
@@ -116,7 +116,7 @@ def distort_fibsem(out: Path, seed: int) -> None:
 
 def displacements(out: Path, shape: tuple[int, int]) -> np.ndarray:
     """What a registration found, at the pixels of references of this ``shape``."""
-    alignment = load(out).alignment
+    alignment = load_transforms(out).alignment
     ys, xs = ((np.arange(side) + 0.5) * alignment.magnification - 0.5 for side in shape)
     return np.array([each.transform.grid(ys, xs) for each in alignment.placements]) - np.indices(shape)
 

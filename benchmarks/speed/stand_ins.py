@@ -28,7 +28,7 @@ from bigcount.backend import cpu
 from bigcount.geometry import Box
 from bigcount.io import ome_zarr, tables
 from bigcount.io.readers.zarr_direct import DirectArray
-from bigcount.registration import resample
+from bigcount.registration import warp
 from bigcount.resample import Resampling
 from bigcount.text import show
 
@@ -173,7 +173,7 @@ def section_resampler(given: Inputs) -> Iterator[Pair]:
     def by_scipy(order: int) -> np.ndarray:
         return np.array([ndimage.map_coordinates(channel, points, order=order, mode="nearest") for channel in section])
 
-    for order, sample in enumerate((resample._nearest, resample._linear)):
+    for order, sample in enumerate((warp._nearest, warp._linear)):
         yield Pair(
             f"`{sample.__module__.removeprefix('bigcount.')}.{sample.__name__}`",
             "`ndimage.map_coordinates`",
