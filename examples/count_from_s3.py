@@ -20,3 +20,5 @@ args = parser.parse_args()
 
 result = bigcount.count(args.url, out=args.out, diameter=args.diameter, progress=True)
 print(f"{result.count} nuclei; {result.summary['blocks_reused']} of {result.summary['blocks']} blocks were reused")
+for warning in result.warnings:
+    print(warning)

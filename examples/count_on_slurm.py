@@ -43,3 +43,5 @@ with (
         args.input, out=args.out, diameter=args.diameter, client=client, wait=hours_in_queue * 3600, progress=True
     )
 print(f"{result.count} nuclei")
+for warning in result.warnings:
+    print(warning)

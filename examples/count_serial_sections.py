@@ -7,7 +7,6 @@ import numpy as np
 from scipy import ndimage
 
 import bigcount
-from bigcount.synthetic.scene import simulate
 
 DIAMETER, SLIDE = 11, 200  # in pixels: a nucleus, and the side of a section's image
 
@@ -22,7 +21,7 @@ def mount(rng: np.random.Generator, plane: np.ndarray) -> np.ndarray:
 
 
 rng = np.random.default_rng(0)
-scene = simulate(rng, (48, 144, 144), DIAMETER, margin=2)
+scene = bigcount.simulate(rng, (48, 144, 144), DIAMETER, margin=2)
 # Put your own sections here: a folder of images, or an array.
 sections = np.array([mount(rng, plane) for plane in scene.as_uint16()])
 
