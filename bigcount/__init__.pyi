@@ -10,7 +10,7 @@ from .counting.api import forecast as forecast
 from .counting.batch import Batch as Batch
 from .errors import BigcountError as BigcountError
 from .evaluation.evaluate import evaluate as evaluate
-from .evaluation.scores import Evaluation as Evaluation
+from .evaluation.matching import Evaluation as Evaluation
 from .io.sources import Description as Description
 from .io.sources import describe as describe
 from .io.sources import open_volume as open_volume

@@ -45,8 +45,7 @@ from bigcount.io.selection import (
 )
 from bigcount.io.sources import open_source
 from bigcount.io.volume import StoredVoxels, View, Volume, read_errors
-from bigcount.progress import Bar, Progress
-from bigcount.text import show
+from bigcount.text import Bar, Progress, show
 
 _IMAGES_SHOWN = 5
 _WELL = re.compile(r"([A-Za-z]+|[0-9])([A-Za-z0-9]+)")

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from bigcount.counting.api import count
-from bigcount.progress import Progress
 from bigcount.synthetic.scene import simulate
+from bigcount.text import Progress
 
 _SHAPE, _DIAMETER = (64, 160, 160), 11
 

@@ -17,7 +17,7 @@ from benchmarks.accuracy import cases, painting
 from benchmarks.accuracy.trained import ADAPTED_TO, DIAMETER, PAINTED_AFTER, Work
 from benchmarks.common.real import RealVolume, real_volumes
 from bigcount import Evaluation
-from bigcount.evaluation.scores import Pair, Score
+from bigcount.evaluation.matching import Pair, Score
 from bigcount.text import show
 
 Rows = Iterator[list[object]]

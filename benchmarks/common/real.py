@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 import bigcount
-from bigcount.evaluation.scores import Score
+from bigcount.evaluation.matching import Score
 
 
 @dataclass(frozen=True)

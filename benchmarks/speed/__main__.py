@@ -22,7 +22,7 @@ from benchmarks.speed.suite.plot import plot
 from benchmarks.speed.suite.stages import require_places
 from benchmarks.speed.suite.tables import tables
 from benchmarks.speed.suite.targets import judge
-from bigcount.blockwise.resources import usable_cores
+from bigcount.blockwise.task import usable_cores
 from bigcount.io.output import replacing
 
 _BUILD = Path(__file__).parents[2] / "build" / "speed"

@@ -12,7 +12,7 @@ import zarr
 
 from benchmarks.common import timing
 from benchmarks.common.volumes import write_dense_volume
-from bigcount.blockwise.resources import usable_cores
+from bigcount.blockwise.task import usable_cores
 from bigcount.geometry import Box
 
 _SLAB, _STACK = 64, (32, 128, 128)

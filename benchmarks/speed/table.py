@@ -13,8 +13,7 @@ import numpy as np
 from benchmarks.common.timing import python
 from bigcount.backend import get_backend
 from bigcount.blockwise.tiling import Tiling
-from bigcount.counting.components import BlockCores, Cores, find_cores, vertex_grid
-from bigcount.counting.merge import merge_seams
+from bigcount.counting.cores import BlockCores, Cores, find_cores, merge_seams, vertex_grid
 from bigcount.geometry import Box
 from bigcount.io.output import TABLES, OutputFolder
 from bigcount.io.tables import WRITERS

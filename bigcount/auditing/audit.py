@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from bigcount.auditing.estimator import ESTIMATOR, FEWEST_BOXES, Tally
-from bigcount.auditing.marks import read_marks
+from bigcount.auditing.estimator import ESTIMATOR, FEWEST_BOXES, Tally, read_marks
 from bigcount.auditing.page import brightness, make_page, with_context
 from bigcount.auditing.sampling import (
     BRIGHT,
@@ -34,9 +33,8 @@ from bigcount.auditing.sampling import (
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, Lengths, PerAxis, as_lengths, per_axis
 from bigcount.io.output import AUDIT_PAGE, AUDIT_RESULT, OutputFolder, summary_text
-from bigcount.progress import Progress, tracked
 from bigcount.results.result import Result, load_stored
-from bigcount.text import show, title
+from bigcount.text import Progress, show, title, tracked
 
 _MARGINS = (0.2, 0.1, 0.05, 0.03, 0.02, 0.01)
 _SAMPLE, _WRITTEN = "audit-sample", "audited"

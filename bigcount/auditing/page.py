@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bigcount.auditing.estimator import FEWEST_BOXES
-from bigcount.auditing.marks import FORMAT
+from bigcount.auditing.estimator import FEWEST_BOXES, FORMAT
 from bigcount.auditing.sampling import FORMAT_VERSION, Detection, Sample
 from bigcount.geometry import Box, Lengths, Shape, as_shape
 from bigcount.io.volume import Volume

@@ -28,8 +28,8 @@ from distributed.utils import DequeHandler, silence_logging_cmgr
 from distributed.versions import VersionMismatchWarning
 
 from bigcount.backend import Device, choose_device, gpu_count
-from bigcount.blockwise.resources import usable_cores, usable_memory
 from bigcount.blockwise.run import WAIT_SECONDS, Runner
+from bigcount.blockwise.task import usable_cores, usable_memory
 from bigcount.errors import BigcountError
 
 _BYTES_PER_THREAD = 2**30

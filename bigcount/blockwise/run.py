@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 
 from bigcount.backend import Device
 from bigcount.blockwise import task
-from bigcount.blockwise.resources import Resources
+from bigcount.blockwise.task import Resources
 from bigcount.errors import BigcountError, FatalError
 from bigcount.geometry import Box, Reader
 from bigcount.io.volume import StoredVoxels, Volume

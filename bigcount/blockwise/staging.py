@@ -30,8 +30,7 @@ from bigcount.geometry import Box, Reader, Shape, as_shape
 from bigcount.io.image import Index, StoredArray, to_ranges
 from bigcount.io.output import discard, replacing
 from bigcount.io.volume import StoredVoxels, View, Volume
-from bigcount.progress import Bar, Progress
-from bigcount.text import show_bytes
+from bigcount.text import Bar, Progress, show_bytes
 
 _BLOCK_SIDE, _WINDOW_SIDE, _WINDOWS = 300, 64, 100  # what a count reads, roughly
 _TOLERATED_DECODES = 4

@@ -22,8 +22,8 @@ from bigcount.io.output import COUNTS, OutputFolder, local_path
 from bigcount.io.selection import Selection
 from bigcount.io.sources import Failure, require_opened
 from bigcount.io.volume import Volume
-from bigcount.progress import Progress
 from bigcount.results.result import Result
+from bigcount.text import Progress
 
 Folder = str | os.PathLike[str]
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -33,10 +33,9 @@ from bigcount.io.selection import Selection
 from bigcount.io.sources import Failure, require_opened, try_volumes
 from bigcount.io.tables import write_sheet
 from bigcount.io.volume import Volume
-from bigcount.progress import Bar
 from bigcount.report.batch import render_overview
 from bigcount.results.result import Summary
-from bigcount.text import show
+from bigcount.text import Bar, show
 
 if TYPE_CHECKING:
     import pandas as pd

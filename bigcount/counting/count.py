@@ -17,17 +17,15 @@ import numpy as np
 
 from bigcount.backend import Device, get_backend
 from bigcount.blockwise.checkpoint import Arrays, Checkpoint, map_blocks
-from bigcount.blockwise.resources import library_versions, require_same
 from bigcount.blockwise.run import Runner
 from bigcount.blockwise.staging import is_shared, staged
-from bigcount.blockwise.task import release
+from bigcount.blockwise.task import library_versions, release, require_same
 from bigcount.counting.calibration import Calibration
 from bigcount.counting.calibration.detections import Sampler
 from bigcount.counting.calibration.diameter import find_diameter, sampler_for
 from bigcount.counting.calibration.verdict import nothing_found
-from bigcount.counting.components import BlockCores, Cores
-from bigcount.counting.merge import PartIds, merge_seams
-from bigcount.counting.methods.base import Method
+from bigcount.counting.cores import BlockCores, Cores, PartIds, merge_seams
+from bigcount.counting.methods import Method
 from bigcount.counting.options import Options, log_diameter
 from bigcount.counting.plan import Plan, check_chunk_memory, make_plan
 from bigcount.counting.sensitivity import sensitivity
@@ -37,16 +35,14 @@ from bigcount.io import output
 from bigcount.io.output import Cache, OutputFolder
 from bigcount.io.tables import WRITERS, write_sheet
 from bigcount.io.volume import Volume
-from bigcount.measuring.growth import BlockMaps, LabelGrower
-from bigcount.measuring.labels import Labelled, Labelling, drop_label_work
+from bigcount.measuring.labels import BlockMaps, LabelGrower, Labelled, Labelling, drop_label_work
 from bigcount.measuring.regions import Placed
-from bigcount.progress import Bar, Progress
 from bigcount.report.thumbnails import gather_pictures
 from bigcount.report.volume import render_report
 from bigcount.resample import Resampling
 from bigcount.results.result import Result, Summary, open_labels_array
 from bigcount.results.table import Table, make_rows
-from bigcount.text import show
+from bigcount.text import Bar, Progress, show
 
 logger = logging.getLogger("bigcount")
 

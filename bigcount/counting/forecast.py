@@ -18,7 +18,7 @@ from bigcount.blockwise.staging import staging_bytes
 from bigcount.counting.batch import share_diameters
 from bigcount.counting.calibration.survey import USUAL_DIAMETER
 from bigcount.counting.count import find_in_block, log_volume
-from bigcount.counting.methods.base import STAND_IN_BRIGHTNESS, Method
+from bigcount.counting.methods import STAND_IN_BRIGHTNESS, Method
 from bigcount.counting.options import Options, diameter_in_voxels
 from bigcount.counting.plan import Plan, check_chunk_memory, make_plan
 from bigcount.errors import BigcountError

@@ -9,18 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from bigcount.counting.methods import METHODS
-from bigcount.counting.methods.base import Method
+from bigcount.counting.methods import Method
+from bigcount.counting.methods.gan import Gan
+from bigcount.counting.methods.objects import Objects
+from bigcount.counting.methods.watershed import Watershed
 from bigcount.errors import BigcountError
 from bigcount.geometry import Lengths, PerAxis, Shape, as_lengths, as_shape, per_axis
 from bigcount.io.output import TABLES
 from bigcount.io.volume import Volume
 from bigcount.measuring.regions import Regions, open_regions
 from bigcount.networks.model import SHIPPED, Model, load_model
-from bigcount.progress import Progress
 from bigcount.results.table import LONGEST_SIDE
-from bigcount.text import show
+from bigcount.text import Progress, show
 
+METHODS: dict[str, type[Method]] = {"gan": Gan, "watershed": Watershed, "objects": Objects}
 _SMALLEST_NUCLEUS = (1, 2, 2)  # voxels
 _LARGEST_NUCLEUS = 256
 logger = logging.getLogger("bigcount")

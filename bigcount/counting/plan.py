@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bigcount.blockwise.resources import IDLE_BYTES
 from bigcount.blockwise.run import Runner
 from bigcount.blockwise.staging import staging_bytes
+from bigcount.blockwise.task import IDLE_BYTES
 from bigcount.blockwise.tiling import Tiling, plan_tiling
 from bigcount.counting.calibration.contrast import windows_at
 from bigcount.counting.calibration.survey import USUAL_DIAMETER, survey_bytes
-from bigcount.counting.methods.base import Method
+from bigcount.counting.methods import Method
 from bigcount.counting.options import Options
 from bigcount.errors import BigcountError, for_caller
 from bigcount.geometry import Box, Lengths, Shape, as_shape

@@ -8,11 +8,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bigcount.backend import Array, Backend
-from bigcount.counting.components import BlockCores, Cores, find_cores
+from bigcount.counting.cores import BlockCores, Cores, find_cores
 from bigcount.counting.lighting import REACH, Lighting
 from bigcount.geometry import Box, Shape
-from bigcount.networks.layers import CELL, HEADS, OUTPUT_ZERO, in_cells
-from bigcount.networks.model import Intensity, Model, ModelConfig
+from bigcount.networks.model import CELL, HEADS, OUTPUT_ZERO, Intensity, Model, ModelConfig, in_cells
 
 #: The distance, from 0 to 1, that each byte of a distance map stands for.
 DISTANCES = 1 / (1 + np.exp((OUTPUT_ZERO - np.arange(256)) * HEADS["distance"].step))

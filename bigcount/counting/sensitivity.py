@@ -16,7 +16,7 @@ import numpy as np
 from bigcount.backend import Device, get_backend
 from bigcount.blockwise.run import Runner
 from bigcount.counting.calibration import Calibration
-from bigcount.counting.methods.base import Method
+from bigcount.counting.methods import Method
 from bigcount.geometry import Box, Reader, Shape, as_shape
 from bigcount.io.volume import Volume
 from bigcount.resample import Resampling

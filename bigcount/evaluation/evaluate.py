@@ -13,8 +13,7 @@ import pandas as pd
 
 from bigcount.errors import BigcountError
 from bigcount.evaluation.labels import Labels, measure_labels
-from bigcount.evaluation.matching import Coordinates, reach_of, score_centres, score_overlaps
-from bigcount.evaluation.scores import Evaluation, Pair, Score
+from bigcount.evaluation.matching import Coordinates, Evaluation, Pair, Score, reach_of, score_centres, score_overlaps
 from bigcount.geometry import Box, Lengths, PerAxis, Shape, as_lengths, as_shape, per_axis
 from bigcount.io.output import LABELS, SUMMARY, TABLES
 from bigcount.io.points import Points, as_points, read_points

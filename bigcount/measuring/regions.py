@@ -24,8 +24,7 @@ from bigcount.geometry import Box, Reader, Shape, as_shape, densities, nearest_v
 from bigcount.io.tables import Columns
 from bigcount.io.volume import Volume
 from bigcount.measuring.atlas import Names, find_runs, open_atlas, read_names, require_few, require_fit, require_labels
-from bigcount.progress import Bar, Progress
-from bigcount.text import show
+from bigcount.text import Bar, Progress, show
 
 _PIECE_VOXELS = 2**24
 _COARSE_PIECE_VOXELS = 2**21  # each may hold a nucleus, and a task's list of them should stay small

@@ -17,8 +17,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from bigcount.networks.layers import CELL, HEADS, INPUT_UNIT, INPUT_ZERO, LayerShape, input_widths
-from bigcount.networks.model import INTEGER, Model, ModelConfig, write_tensors
+from bigcount.networks.model import (
+    CELL,
+    HEADS,
+    INPUT_UNIT,
+    INPUT_ZERO,
+    INTEGER,
+    LayerShape,
+    Model,
+    ModelConfig,
+    input_widths,
+    write_tensors,
+)
 
 Maps = dict[str, Tensor]  #: for each head, (n, z, y, x, channels) on that head's grid
 Network = TypeVar("Network", bound=nn.Module)

@@ -31,7 +31,6 @@ from bigcount.io.output import (
 )
 from bigcount.io.remote import without_credentials
 from bigcount.io.tables import write_sheet
-from bigcount.progress import Progress
 from bigcount.registration.affine.pairwise import match_stack
 from bigcount.registration.affine.stack import place_sections
 from bigcount.registration.deformable.solve import RegistrationOptions, deform_stack, grid_spacing
@@ -48,7 +47,7 @@ from bigcount.registration.transforms import (
     translation,
 )
 from bigcount.registration.warp import discard_warps, require_shared, warp_stack
-from bigcount.text import show
+from bigcount.text import Progress, show
 
 logger = logging.getLogger("bigcount")
 

@@ -21,9 +21,8 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from bigcount.errors import BigcountError
-from bigcount.io.image import Image, Index, Level, StoredArray, digest_states, to_micrometres
+from bigcount.io.image import Image, Index, Level, StoredArray, digest_states, to_axes, to_micrometres
 from bigcount.io.readers import find_reader, is_foreign, is_named_as_image
-from bigcount.io.readers.planes import to_axes
 from bigcount.io.readers.png_jpeg import Picture, is_picture, read_picture
 from bigcount.io.readers.tiff import PagedTiff, raising_complaints, read_tiff
 from bigcount.io.readers.zarr import is_zarr

@@ -15,8 +15,8 @@ from bigcount.blockwise.checkpoint import Arrays, map_pieces
 from bigcount.blockwise.run import Runner
 from bigcount.blockwise.task import release
 from bigcount.errors import BigcountError
-from bigcount.progress import Bar, Progress
 from bigcount.registration.sections import Section
+from bigcount.text import Bar, Progress
 
 
 class Tasks:

@@ -29,14 +29,13 @@ from bigcount.blockwise.staging import is_shared, shared_disk_errors
 from bigcount.blockwise.task import release
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, as_lengths
-from bigcount.io import ome_zarr as ome_writer
+from bigcount.io import ome_zarr
 from bigcount.io.ome_zarr import ContrastLimits, Pyramid, omero, plan_plane_levels, shrink_box
 from bigcount.io.output import OutputFolder, discard, local_path, require_new, require_outside
-from bigcount.progress import Bar, Progress
 from bigcount.registration.ordering import stem
 from bigcount.registration.sections import PixelFormat, Read, Section, open_stack
 from bigcount.registration.transforms import Floats, SavedTransforms, Size, Transform, load_transforms
-from bigcount.text import few, show
+from bigcount.text import Bar, Progress, few, show
 
 _SIDES = (4096, 2048, 1024, 512)
 _SQUARE_BYTES = 2**26
@@ -134,7 +133,7 @@ def warp_stack(
     pyramid = _plan(folder / "volume", (len(sections), *saved.alignment.shape), pixel_format)
     if not (pyramid.folder / str(len(pyramid.levels) - 1) / "zarr.json").is_file():
         discard(folder)
-        ome_writer.create_levels(pyramid)
+        ome_zarr.create_levels(pyramid)
 
     tiles, windows, reused = _Tiles(sections, saved, pyramid), [ContrastLimits()] * len(pixel_format.channels), 0
     write, stamp = functools.partial(_write, pyramid, pixel_format), functools.partial(_files_stamp, pyramid)
@@ -266,7 +265,7 @@ def _warper(section: Section, transform: Transform, pixel_format: PixelFormat) -
 def _files_stamp(pyramid: Pyramid, tile: _Tile) -> str:
     """List the sizes of a tile's files, so that a tile which has lost one since is written again."""
     paths = [
-        ome_writer.shard_path(pyramid, level, position, shard)
+        ome_zarr.shard_path(pyramid, level, position, shard)
         for level, layout in enumerate(pyramid.levels)
         for position in np.ndindex(*dict(pyramid.leading).values())
         for shard in shrink_box(tile.box, layout.factors).split(layout.shard)
@@ -278,18 +277,18 @@ def _describe(
     pyramid: Pyramid, pixel_format: PixelFormat, spacing_um: Sequence[float | None], windows: list[ContrastLimits]
 ) -> None:
     """Write the volume's OME metadata."""
-    placement = ome_writer.Placement(as_lengths(size or 1 for size in spacing_um), tuple(map(bool, spacing_um)))
+    placement = ome_zarr.Placement(as_lengths(size or 1 for size in spacing_um), tuple(map(bool, spacing_um)))
     ome: dict[str, Any]
     if pixel_format.is_labels:
-        ome = ome_writer.multiscales(pyramid, placement, "labels", "nearest") | {"image-label": {}}
+        ome = ome_zarr.multiscales(pyramid, placement, "labels", "nearest") | {"image-label": {}}
     else:
         if pixel_format.is_colour:  # one range from zero, or the hues would change
             windows = [ContrastLimits(0, 0, *[max(window.most for window in windows[:3])] * 2)] * 3 + windows[3:]
         shown = omero(pixel_format.channels, windows, pixel_format.dtype)
         for index, channel in enumerate(shown["omero"]["channels"] if pixel_format.is_colour else ()):
             channel |= {"color": _PRIMARIES[index]} if index < len(_PRIMARIES) else {"active": False}
-        ome = ome_writer.multiscales(pyramid, placement, "registered sections", "local mean") | shown
-    ome_writer.write_group(pyramid.folder, ome)
+        ome = ome_zarr.multiscales(pyramid, placement, "registered sections", "local mean") | shown
+    ome_zarr.write_group(pyramid.folder, ome)
 
 
 def _background(read: Read, shape: Size) -> NDArray[Any]:

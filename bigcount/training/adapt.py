@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.utils.data import Dataset
 
 from bigcount.backend import choose_device, get_backend
-from bigcount.counting.components import find_cores
+from bigcount.counting.cores import find_cores
 from bigcount.errors import BigcountError
 from bigcount.evaluation.matching import score_centres
 from bigcount.geometry import Box, PerAxis

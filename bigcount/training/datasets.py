@@ -28,23 +28,21 @@ from bigcount.blockwise.cluster import Cluster
 from bigcount.counting.calibration.contrast import sample_nuclei
 from bigcount.counting.calibration.detections import Sampler
 from bigcount.counting.calibration.diameter import find_diameter, sampler_for
-from bigcount.counting.lighting import Lighting
+from bigcount.counting.lighting import Lighting, Stripes
 from bigcount.counting.options import log_diameter
-from bigcount.counting.stripes import Stripes
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, Lengths, PerAxis, Reader, Shape, as_lengths, as_shape
 from bigcount.io.sources import open_volume
 from bigcount.io.volume import Volume
 from bigcount.networks.counting_gan import fold
 from bigcount.networks.model import Intensity, Model, ModelConfig
-from bigcount.progress import Progress
 from bigcount.resample import Resampling, read_resampled, regrid
 from bigcount.synthetic.fields import Field, blur, log_uniform
 from bigcount.synthetic.nuclei import Nuclei, draw, place
 from bigcount.synthetic.optics import Optics, photograph
 from bigcount.synthetic.scene import random_specimen
 from bigcount.synthetic.stain import Stain, stain
-from bigcount.text import show
+from bigcount.text import Progress, show
 from bigcount.training.recipe import Recipe
 from bigcount.training.synthesise import Pair
 

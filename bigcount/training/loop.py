@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from bigcount.errors import BigcountError
 from bigcount.networks.model import diverged, read_tensors, write_tensors
-from bigcount.progress import Bar
+from bigcount.text import Bar
 from bigcount.training.recipe import TrainingOptions
 
 History = dict[str, list[float]]  #: each loss at every step

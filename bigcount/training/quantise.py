@@ -14,8 +14,8 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torch.utils.data import Dataset
 
 from bigcount.networks.counting_gan import Generator, VotingGenerator
-from bigcount.networks.integer import IntegerGenerator, Layer, fold_bytes
-from bigcount.networks.layers import CELL, HEADS, INPUT_UNIT, LARGEST_WEIGHT, OUTPUT_ZERO
+from bigcount.networks.model import CELL, HEADS, INPUT_UNIT, LARGEST_WEIGHT, OUTPUT_ZERO
+from bigcount.networks.torch_runtime import IntegerGenerator, Layer, fold_bytes
 
 _MOST_EXAMPLES = 128
 _HEADROOM = 1.15  # a channel's range, over what the examples reach

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bigcount.errors import BigcountError
-from bigcount.progress import Progress
+from bigcount.text import Progress
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.nn.functional import l1_loss, mse_loss
 from torch.utils.data import Dataset
@@ -22,7 +24,7 @@ from torch.utils.data import Dataset
 from bigcount.backend import Device, choose_device
 from bigcount.errors import BigcountError
 from bigcount.geometry import PerAxis, Shape, as_shape
-from bigcount.io.output import require_new, require_outside
+from bigcount.io.output import replacing, require_new, require_outside
 from bigcount.io.sources import open_volume
 from bigcount.networks.model import Intensity, load_model, not_usable, read_tensors, write_tensors
 from bigcount.networks.spcyclegan import SIZES, ResNet, Size, patch_gan
@@ -32,14 +34,16 @@ from bigcount.synthetic.nuclei import Nuclei, Packing, draw, place_up_to
 from bigcount.synthetic.optics import Optics, photograph
 from bigcount.synthetic.stain import Stain, stain
 from bigcount.training.datasets import Sample, Specimen, Subvolume, pick_subvolumes
-from bigcount.training.loop import Trainer, checkpoint_path, fit, sha256_of
-from bigcount.training.plots import Panels, report_paths, write_report
+from bigcount.training.loop import History, Trainer, checkpoint_path, fit, sha256_of
 from bigcount.training.recipe import CycleRecipe, TrainingOptions
 
 KIND = "SpCycleGAN"  #: of its weight files
 _SKETCHES, _SHOWN = 32, 4  # simulated subvolumes to learn from, and those on the sheet of samples
 _POOL = 50  # past images that a discriminator still sees
 _GUIDED = 0.05  # share of the run
+
+Panels = dict[str, list[np.ndarray]]  #: the 2D images of each named row
+
 logger = logging.getLogger("bigcount")
 
 
@@ -338,3 +342,41 @@ def _sample_panels(painter: Painter, batches: UnpairedSlices) -> Panels:
             z, y, _ = np.clip(at.astype(int), 0, np.array(volume.shape) - 1)
             row.append(np.vstack([volume[z], np.full((1, volume.shape[2]), np.nan), volume[:, y]]))
     return rows
+
+
+def report_paths(out: Path) -> list[Path]:
+    """Return the three files that ``write_report`` writes beside ``out``."""
+    return [out.with_name(f"{out.name}.{suffix}") for suffix in ("losses.csv", "losses.png", "samples.png")]
+
+
+def write_report(out: Path, history: History, panels: Panels) -> None:
+    """Write the losses as a table and as curves, and the sheet of samples, beside the weights ``out``."""
+    losses = pd.DataFrame(history).sort_index(axis=1).rename_axis("step")
+    table, curves, sheet = report_paths(out)
+    with replacing(table) as partial:
+        partial.write_bytes(losses.to_csv(float_format="%.4g").encode())
+    for path, figure in ((curves, _curves(losses)), (sheet, _sheet(panels))):
+        with replacing(path) as partial:
+            figure.savefig(partial, format="png")
+
+
+def _curves(losses: pd.DataFrame) -> Figure:
+    figure = Figure(figsize=(7, 4))
+    axes = figure.subplots()
+    axes.semilogy(losses.rolling(max(len(losses) // 50, 1), min_periods=1).mean(), label=list(losses))
+    axes.set(xlabel="step", ylabel="loss, running mean")
+    axes.legend()
+    return figure
+
+
+def _sheet(panels: Panels) -> Figure:
+    columns = max(map(len, panels.values()))
+    figure = Figure(figsize=(2 * columns, 10))
+    figure.subplots_adjust(0.04, 0.01, 0.99, 0.96, 0.03, 0.03)
+    figure.suptitle("Each panel: an xy slice above an xz slice", y=0.99)
+    for line, (name, row) in zip(figure.subplots(len(panels), columns), panels.items(), strict=True):
+        for axes, panel in zip(line, row, strict=True):
+            axes.imshow(panel, "gray", vmin=0, vmax=1.4, interpolation="nearest")
+            axes.set(xticks=[], yticks=[])
+        line[0].set_ylabel(name)
+    return figure

@@ -15,17 +15,16 @@ import zarr
 from numpy.typing import NDArray
 
 from bigcount.backend import Backend, choose_device, get_backend
-from bigcount.blockwise.resources import usable_cores, usable_memory
+from bigcount.blockwise.task import usable_cores, usable_memory
 from bigcount.errors import BigcountError
 from bigcount.geometry import PerAxis, Shape, as_shape, per_axis
 from bigcount.io.output import replacing, require_new
 from bigcount.io.volume import unreadable
-from bigcount.progress import Progress, tracked
 from bigcount.synthetic.nuclei import Packing, draw, place, place_up_to
 from bigcount.synthetic.optics import Optics, photograph
 from bigcount.synthetic.scene import as_uint16
 from bigcount.synthetic.stain import Stain, stain
-from bigcount.text import show
+from bigcount.text import Progress, show, tracked
 
 if TYPE_CHECKING:
     from bigcount.training.spcyclegan import Painter

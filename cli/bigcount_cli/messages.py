@@ -6,7 +6,7 @@ import time
 
 import click
 
-from bigcount.progress import Progress
+from bigcount.text import Progress
 
 _SECONDS_BETWEEN_LINES = 60
 logger = logging.getLogger("bigcount")

@@ -5,7 +5,7 @@ import sys
 import psutil
 import pytest
 
-from bigcount.blockwise.resources import usable_cores, usable_memory
+from bigcount.blockwise.task import usable_cores, usable_memory
 
 LAYOUTS = {
     "version 2, limited above the process's own group": {

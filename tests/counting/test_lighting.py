@@ -7,7 +7,7 @@ from phantoms import assert_found, balls, scattered
 from bigcount.backend import get_backend
 from bigcount.counting.lighting import REACH, Lighting
 from bigcount.geometry import Box
-from bigcount.networks.layers import CELL, INPUT_ZERO
+from bigcount.networks.model import CELL, INPUT_ZERO
 
 WHOLE = Box.of((48, 56, 64))
 

@@ -5,8 +5,7 @@ from scipy import ndimage
 
 from bigcount.backend import get_backend
 from bigcount.blockwise.tiling import Tiling
-from bigcount.counting.components import find_cores
-from bigcount.counting.merge import merge_seams
+from bigcount.counting.cores import find_cores, merge_seams
 from bigcount.geometry import Box
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from phantoms import balls, scattered
 from scipy import ndimage
 
-from bigcount.counting.stripes import Stripes
+from bigcount.counting.lighting import Stripes
 from bigcount.geometry import Box
 
 SHAPE = (32, 64, 208)

@@ -27,7 +27,7 @@ from scipy import ndimage
 import bigcount
 from bigcount import backend
 from bigcount.blockwise import cluster
-from bigcount.networks import integer, torch_runtime
+from bigcount.networks import torch_runtime
 from bigcount.training.synthesise import make_pair
 
 FILTERS = ("gaussian_filter", "maximum_filter")
@@ -213,7 +213,7 @@ def main():
     measure.label, dask_cuda.LocalCUDACluster, torch.cuda.device_count = label, cuda_cluster, lambda: 1
     morphology.distance_transform_edt, torch_runtime.from_dlpack = distance, to_torch
     torch.cuda.stream, torch.cuda.ExternalStream = torch_stream, external_stream
-    integer.has_integer_kernels = lambda: False  # a GPU does the generator's integer arithmetic in floats
+    torch_runtime.has_integer_kernels = lambda: False  # a GPU does the generator's integer arithmetic in floats
     real = {"cupy": cupy, "cupyx.scipy.ndimage": cupyx.scipy.ndimage}
     sys.modules["cupy"] = CheckedCupy("cupy")
     sys.modules["cupyx.scipy.ndimage"] = types.SimpleNamespace(

@@ -10,7 +10,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 from bigcount import BigcountError, Result, evaluate
-from bigcount.evaluation.scores import Score
+from bigcount.evaluation.matching import Score
 from bigcount.results.table import Table, make_rows
 
 SHAPE = (20, 40, 60)

@@ -15,7 +15,7 @@ from writers import WRITERS
 from bigcount import BigcountError
 from bigcount.geometry import Box
 from bigcount.io.folders import find_sources
-from bigcount.io.readers.planes import _open
+from bigcount.io.image import _open
 from bigcount.io.selection import Selection
 from bigcount.io.sources import open_volume, open_volumes
 

@@ -12,8 +12,8 @@ import zarr
 from zarr.storage import LocalStore, WrapperStore, ZipStore
 
 from bigcount import BigcountError, open_volume
+from bigcount.io.image import kept_open
 from bigcount.io.readers.nd2 import _OpenFile
-from bigcount.io.readers.planes import kept_open
 from bigcount.io.readers.zarr_stores import CheckedStore, ChunkKeys, Given, Zip, location_of
 
 VOXELS = np.random.default_rng(0).integers(1, 255, (4, 6, 5), np.uint8)

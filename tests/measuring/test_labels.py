@@ -18,7 +18,7 @@ from bigcount.geometry import Box
 from bigcount.io import ome_zarr
 from bigcount.io.volume import StoredVoxels
 from bigcount.measuring import labels as labelling
-from bigcount.measuring.growth import BlockMaps, pack_votes, unpack_votes
+from bigcount.measuring.labels import BlockMaps, pack_votes, unpack_votes
 from bigcount.synthetic.scene import simulate
 
 SHAPE = (40, 100, 150)

@@ -7,11 +7,10 @@ import torch
 from bigcount.backend import get_backend
 from bigcount.counting.lighting import Lighting
 from bigcount.geometry import Box
-from bigcount.networks import integer
+from bigcount.networks import torch_runtime
 from bigcount.networks.counting_gan import load_generator, unfold
-from bigcount.networks.integer import Held, IntegerGenerator, Layer
-from bigcount.networks.layers import HEADS, OUTPUT_ZERO, in_cells
-from bigcount.networks.model import load_model
+from bigcount.networks.model import HEADS, OUTPUT_ZERO, in_cells, load_model
+from bigcount.networks.torch_runtime import Held, IntegerGenerator, Layer
 from bigcount.synthetic.scene import simulate
 
 WHOLE = Box.of((64, 56, 60))
@@ -38,7 +37,7 @@ def test_torch_still_offers_the_integer_kernels():
     """Where torch's private operators stop working, counting falls back to floats: silently, and slowly."""
     layer = Layer(torch.ones((16, 16, 1, 1, 1), dtype=torch.int8), torch.ones(16), torch.zeros(16, dtype=torch.int32))
     assert layer.in_integers(torch.ones((2, 2, 2, 16), dtype=torch.uint8)).unique().item() == 16  # with torch's error
-    assert integer.has_integer_kernels()
+    assert torch_runtime.has_integer_kernels()
 
 
 @pytest.mark.parametrize("box", [Box((28, 24, 28), (32, 28, 36)), Box((0, 8, 52), (4, 56, 60))], ids=["inner", "edge"])
@@ -48,7 +47,7 @@ def test_a_cell_s_bytes_do_not_depend_on_the_box(image, box):
 
 def test_every_kernel_gives_the_same_bytes(device, image, monkeypatch):
     expected = bytes_of(image)
-    monkeypatch.setattr(integer, "has_integer_kernels", lambda: False)
+    monkeypatch.setattr(torch_runtime, "has_integer_kernels", lambda: False)
     assert bytes_of(image.to(device)).equal(expected)
 
 

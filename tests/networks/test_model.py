@@ -11,8 +11,8 @@ from phantoms import assert_found, balls, scattered
 
 from bigcount import BigcountError
 from bigcount.networks.counting_gan import build_generator, load_generator, save_model
-from bigcount.networks.integer import IntegerGenerator
 from bigcount.networks.model import SHIPPED, ModelConfig, load_model, read_tensors
+from bigcount.networks.torch_runtime import IntegerGenerator
 from bigcount.training.recipe import Recipe
 
 

@@ -5,7 +5,7 @@ from scipy import ndimage
 
 from bigcount.counting.predict import level_of
 from bigcount.networks.counting_gan import fold
-from bigcount.networks.layers import HEADS, OUTPUT_ZERO
+from bigcount.networks.model import HEADS, OUTPUT_ZERO
 from bigcount.networks.torch_runtime import parted_distance
 
 SHAPE = (12, 12, 24)

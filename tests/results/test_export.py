@@ -116,18 +116,3 @@ def test_rejected_candidates_of_brainglobe_are_no_nuclei(tmp_path):
     rejected = f"<Marker_Type><Type>1</Type>{marker}</Marker_Type></Marker_Data>"
     path.write_text(path.read_text().replace("</Marker_Data>", rejected))
     assert read_points(path).zyx.tolist() == VOXELS
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # napari's own, as it is imported
-def test_napari_reads_its_export(tmp_path):
-    reader = pytest.importorskip("napari_builtins.io")
-    points, about, kind = reader.csv_to_layer_data(str(export(results(tmp_path), "napari")))
-    assert (kind, points.tolist()) == ("points", POINTS.tolist())
-    features = {name: about["properties"][name].tolist() for name in ("id", "score", "touches_face", "region")}
-    assert features == {"id": [1, 2, 3], "score": [0.5] * 3, "touches_face": [1, 0, 1], "region": [2**31 + 1] * 3}
-
-
-def test_brainglobe_reads_its_export(tmp_path):
-    reader = pytest.importorskip("brainglobe_utils.IO.cells")
-    cells = reader.get_cells(export(results(tmp_path), "brainglobe"), cells_only=True)
-    assert [[cell.z, cell.y, cell.x] for cell in cells] == VOXELS

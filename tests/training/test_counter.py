@@ -10,8 +10,8 @@ from phantoms import balls, scattered
 import bigcount
 from bigcount import BigcountError
 from bigcount.networks.counting_gan import load_generator, save_model
-from bigcount.networks.integer import IntegerGenerator
 from bigcount.networks.model import PAPER, ModelConfig, load_model
+from bigcount.networks.torch_runtime import IntegerGenerator
 from bigcount.training.counter import CountingGan, train_counter
 from bigcount.training.datasets import Batches, Cubes
 from bigcount.training.recipe import PRESETS, Recipe, TrainingOptions

@@ -3,9 +3,8 @@ import torch
 
 from bigcount.geometry import Box
 from bigcount.networks.counting_gan import build_generator, save_model, unfold
-from bigcount.networks.integer import Held, IntegerGenerator
-from bigcount.networks.layers import HEADS, OUTPUT_ZERO
-from bigcount.networks.model import ModelConfig, load_model
+from bigcount.networks.model import HEADS, OUTPUT_ZERO, ModelConfig, load_model
+from bigcount.networks.torch_runtime import Held, IntegerGenerator
 from bigcount.training.datasets import Batches
 from bigcount.training.quantise import quantise
 

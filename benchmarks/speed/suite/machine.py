@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import bigcount
-from bigcount.blockwise.resources import usable_cores, usable_memory
+from bigcount.blockwise.task import usable_cores, usable_memory
 
 _PACKAGES = ("torch", "numpy", "scipy", "zarr", "numcodecs", "dask")
 _INSTRUCTIONS = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx_int8", "asimddp", "i8mm", "bf16")

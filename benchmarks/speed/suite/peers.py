@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.common import timing
 from benchmarks.common.volumes import Tissue
-from bigcount.blockwise.resources import usable_cores
+from bigcount.blockwise.task import usable_cores
 from bigcount.geometry import Shape
 
 #: What pip installs. torch is named so that Cellpose runs on the same one as bigcount.

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from bigcount.counting.calibration.detections import Detections, Sampler, Trial, are_sure, join, weighted_quantile
-from bigcount.counting.calibration.survey import find_spots, look_at, spread_over, survey
+from bigcount.counting.calibration.detections import Detections, Sampler, Trial, are_sure, join
+from bigcount.counting.calibration.survey import find_spots, look_at, spread_over, survey, weighted_quantile
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, Lengths, Shape, as_shape
 from bigcount.networks.model import Intensity

@@ -8,17 +8,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from bigcount.backend import get_backend
 from bigcount.blockwise.run import Runner
-from bigcount.counting.lighting import Lighting
+from bigcount.counting.lighting import Lighting, Stripes
 from bigcount.counting.predict import CONTRAST_STEP, Prediction, level_of, nuclei_among, predict
-from bigcount.counting.stripes import Stripes
 from bigcount.geometry import Box, Lengths, Reader, nearest_voxels, reader_of
 from bigcount.io.volume import Volume
-from bigcount.networks.layers import CELL, HEADS, OUTPUT_ZERO
-from bigcount.networks.model import Model
+from bigcount.networks.model import CELL, HEADS, OUTPUT_ZERO, Model
 from bigcount.resample import Resampling, regrid
 
 #: All in the input's voxels and intensities. ``blank`` is the value that may fill a margin of its window, and
@@ -101,11 +99,6 @@ def apart_from(found: Detections, others: Detections) -> Detections:
     """Return the detections whose centres lie in none of the ``others``, and that hold none of their centres."""
     offsets = (found["place"][:, None] - others["place"]) / np.maximum(found["extent"][:, None], others["extent"])
     return np.asarray(found[((offsets**2).sum(axis=2) > 0.5**2).all(axis=1)])
-
-
-def weighted_quantile(values: ArrayLike, share: float, weights: ArrayLike) -> float:
-    """Return the least value at or below which a ``share`` of the total weight lies."""
-    return float(np.quantile(np.asarray(values), share, weights=np.asarray(weights), method="inverted_cdf"))
 
 
 def _try_all(model: Model, stripes: Stripes, piece: tuple[Box, list[Trial]], read: Reader) -> dict[Trial, Detections]:

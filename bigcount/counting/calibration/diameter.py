@@ -23,23 +23,14 @@ from bigcount.counting.calibration.contrast import (
     sample_nuclei,
     windows_at,
 )
-from bigcount.counting.calibration.detections import (
-    Detections,
-    Sampler,
-    Trial,
-    apart_from,
-    are_sure,
-    evidence,
-    join,
-    weighted_quantile,
-)
-from bigcount.counting.calibration.survey import USUAL_DIAMETER, spread_over, survey
-from bigcount.counting.stripes import find_stripes
+from bigcount.counting.calibration.detections import Detections, Sampler, Trial, apart_from, are_sure, evidence, join
+from bigcount.counting.calibration.survey import USUAL_DIAMETER, spread_over, survey, weighted_quantile
+from bigcount.counting.lighting import find_stripes
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, Lengths, PerAxis, Shape, as_lengths, as_shape
 from bigcount.io.volume import Volume
 from bigcount.networks.model import Model
-from bigcount.progress import Bar, Progress
+from bigcount.text import Bar, Progress
 
 _WIDTHS, _FLATNESSES = (4, 8, 16, 32, 64), (1, 2.5, 6)  # the first guesses: voxels in the plane, and that over z
 _SMALLEST, _LARGEST = (1.5, 3, 3), 100  # voxels

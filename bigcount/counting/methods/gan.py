@@ -18,21 +18,19 @@ from bigcount.counting.calibration.contrast import DarkNucleiError, sample_nucle
 from bigcount.counting.calibration.detections import Sampler
 from bigcount.counting.calibration.diameter import refine
 from bigcount.counting.calibration.verdict import judge
-from bigcount.counting.components import NO_BLOCK_CORES, BlockCores, Cores
+from bigcount.counting.cores import NO_BLOCK_CORES, BlockCores, Cores
 from bigcount.counting.foreground import ForegroundMask, bounding_boxes
-from bigcount.counting.lighting import Lighting
-from bigcount.counting.methods.base import Method
+from bigcount.counting.lighting import Lighting, Stripes
+from bigcount.counting.methods import Method
 from bigcount.counting.predict import LEVELS, Prediction, level_of, nuclei_among, predict, predict_in_floats, seen_from
-from bigcount.counting.stripes import Stripes
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, Lengths, Reader, Shape, reader_of
 from bigcount.io.volume import Volume
-from bigcount.measuring.growth import LabelGrowth, pack_votes
-from bigcount.networks.layers import CELL, HEADS, OUTPUT_ZERO
-from bigcount.networks.model import Intensity, Model
-from bigcount.progress import Bar
+from bigcount.measuring.labels import LabelGrowth, pack_votes
+from bigcount.networks.model import CELL, HEADS, OUTPUT_ZERO, Intensity, Model
 from bigcount.resample import Resampling, read_resampled, reading_bytes, slabs
 from bigcount.results.result import MethodInfo
+from bigcount.text import Bar
 
 if TYPE_CHECKING:
     from bigcount.counting.options import Options

@@ -14,13 +14,12 @@ from bigcount.backend import Backend, is_usable
 from bigcount.blockwise.run import Runner
 from bigcount.counting.calibration import Calibration
 from bigcount.counting.calibration.detections import Sampler
-from bigcount.counting.calibration.survey import USUAL_DIAMETER, sample_windows
-from bigcount.counting.calibration.threshold import default_threshold, find_intensities
-from bigcount.counting.components import BlockCores, Cores, drop_specks, find_cores
-from bigcount.counting.methods.base import Method
+from bigcount.counting.calibration.survey import USUAL_DIAMETER, default_threshold, find_intensities, sample_windows
+from bigcount.counting.cores import BlockCores, Cores, drop_specks, find_cores
+from bigcount.counting.methods import Method
 from bigcount.geometry import Box, Lengths, Reader, Shape
 from bigcount.io.volume import Volume
-from bigcount.measuring.growth import LabelGrowth
+from bigcount.measuring.labels import LabelGrowth
 from bigcount.resample import Resampling
 from bigcount.results.result import MethodInfo
 

@@ -21,13 +21,12 @@ from bigcount.blockwise.run import Runner
 from bigcount.blockwise.tiling import choose_tile
 from bigcount.counting.calibration import Calibration
 from bigcount.counting.calibration.detections import Sampler
-from bigcount.counting.calibration.survey import sample_windows
-from bigcount.counting.calibration.threshold import default_threshold, find_intensities
-from bigcount.counting.components import NO_BLOCK_CORES, BlockCores, find_cores
-from bigcount.counting.methods.base import Method
+from bigcount.counting.calibration.survey import default_threshold, find_intensities, sample_windows
+from bigcount.counting.cores import NO_BLOCK_CORES, BlockCores, find_cores
+from bigcount.counting.methods import Method
 from bigcount.geometry import Box, Lengths, Reader, Shape, as_shape
 from bigcount.io.volume import Volume
-from bigcount.measuring.growth import LabelGrowth
+from bigcount.measuring.labels import LabelGrowth
 from bigcount.resample import Resampling, read_resampled, reading_bytes
 from bigcount.results.result import MethodInfo
 

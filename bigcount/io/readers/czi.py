@@ -14,8 +14,19 @@ from xml.etree import ElementTree
 import numpy as np
 from numpy.typing import NDArray
 
-from bigcount.io.image import Image, Index, Level, Scene, StoredArray, error_context
-from bigcount.io.readers.planes import Position, Region, assemble, kept_open, library
+from bigcount.io.image import (
+    Image,
+    Index,
+    Level,
+    Position,
+    Region,
+    Scene,
+    StoredArray,
+    assemble,
+    error_context,
+    kept_open,
+    library,
+)
 
 _DTYPES = {"Gray8": "u1", "Gray16": "u2", "Gray32Float": "f4", "Bgr24": "u1", "Bgr48": "u2", "Bgr96Float": "f4"}
 Coordinates = tuple[tuple[str, int], ...]

@@ -21,16 +21,19 @@ from bigcount.io.image import (
     Image,
     Index,
     Level,
+    Position,
+    Region,
     Scene,
     StoredArray,
+    assemble,
     assumed_axes,
     axis_letter,
     element_steps,
     error_context,
+    library,
     stat_files,
     to_ranges,
 )
-from bigcount.io.readers.planes import Position, Region, assemble, library
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from bigcount.io.image import AxisSpacing, Image, Level, Scene
-from bigcount.io.readers.planes import RawArray, library, split_scenes, to_axes
+from bigcount.io.image import AxisSpacing, Image, Level, RawArray, Scene, library, split_scenes, to_axes
 
 _DESCRIPTION = "Data/Image/ImageDescription"
 

@@ -11,8 +11,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bigcount.io.image import Image, Index, Level, Scene, StoredArray, error_context
-from bigcount.io.readers.planes import Position, Region, assemble, kept_open, library, split_scenes, to_axes
+from bigcount.io.image import (
+    Image,
+    Index,
+    Level,
+    Position,
+    Region,
+    Scene,
+    StoredArray,
+    assemble,
+    error_context,
+    kept_open,
+    library,
+    split_scenes,
+    to_axes,
+)
 
 
 class _OpenFile:

@@ -23,8 +23,23 @@ from numpy.typing import NDArray
 
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, as_shape
-from bigcount.io.image import AxisSpacing, Image, Index, Level, Scene, StoredArray, error_context, to_ranges
-from bigcount.io.readers.planes import Position, RawArray, Region, assemble, map_plane, split_scenes, to_axes
+from bigcount.io.image import (
+    AxisSpacing,
+    Image,
+    Index,
+    Level,
+    Position,
+    RawArray,
+    Region,
+    Scene,
+    StoredArray,
+    assemble,
+    error_context,
+    map_plane,
+    split_scenes,
+    to_axes,
+    to_ranges,
+)
 from bigcount.text import show
 
 _Value = TypeVar("_Value")

@@ -16,8 +16,7 @@ from zarr.abc.store import ByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, WrapperStore, ZipStore
 
-from bigcount.io.image import FileState, ask_in_threads, stat_files
-from bigcount.io.readers.planes import kept_open
+from bigcount.io.image import FileState, ask_in_threads, kept_open, stat_files
 from bigcount.io.remote import as_os_errors, file_system, without_credentials
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")

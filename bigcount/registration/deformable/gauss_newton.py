@@ -10,8 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from bigcount.registration.deformable.energy import Energy, Fields
-from bigcount.registration.deformable.grid import Grid, Level
+from bigcount.registration.deformable.grid import Energy, Fields, Grid, Level
 from bigcount.registration.deformable.similarity import WINDOW, IntensityFit, Texture, correlation_gradient_and_hessian
 from bigcount.registration.images import View, blur, correlation
 

@@ -27,8 +27,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from bigcount.registration.deformable.energy import Energy, Fields, cumulative_flow, trend_of_fields
-from bigcount.registration.deformable.grid import Grid, Level
+from bigcount.registration.deformable.grid import Energy, Fields, Grid, Level, cumulative_flow, trend_of_fields
 from bigcount.registration.deformable.similarity import BinnedPair, shifted_products
 from bigcount.registration.images import blur, correlation
 

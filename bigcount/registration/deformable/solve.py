@@ -23,9 +23,8 @@ from torch import Tensor
 from bigcount.blockwise.checkpoint import Arrays
 from bigcount.errors import BigcountError
 from bigcount.registration.affine.stack import Layout
-from bigcount.registration.deformable.energy import Energy, Fields
 from bigcount.registration.deformable.gauss_newton import refine
-from bigcount.registration.deformable.grid import Grid
+from bigcount.registration.deformable.grid import Energy, Fields, Grid
 from bigcount.registration.deformable.mrf import choose_displacements
 from bigcount.registration.deformable.similarity import BinnedPair, find_blur_sigma
 from bigcount.registration.images import ImagePyramid, View, correlation

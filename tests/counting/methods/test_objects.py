@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from phantoms import assert_found, balls, scattered
 from scipy import ndimage
 
-from bigcount.counting.calibration.threshold import otsu
+from bigcount.counting.calibration.survey import otsu
 
 
 def objects_of_the_whole(image, threshold):
