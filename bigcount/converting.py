@@ -22,7 +22,7 @@ from bigcount.blockwise.run import WAIT_SECONDS, Runner
 from bigcount.blockwise.staging import is_shared
 from bigcount.errors import BigcountError
 from bigcount.geometry import Lengths, PerAxis, as_lengths, per_axis
-from bigcount.io.image import AxisSpacing, Image, Index, Scene, StoredArray, to_micrometres
+from bigcount.io.image import AxisSpacing, Index, Scene, StoredArray, to_micrometres
 from bigcount.io.ome_zarr import (
     ContrastLimits,
     Placement,
@@ -34,17 +34,9 @@ from bigcount.io.ome_zarr import (
     write_group,
 )
 from bigcount.io.output import discard, local_path, replacing, require_new, require_outside
-from bigcount.io.selection import (
-    NotAVolumeError,
-    Selection,
-    Source,
-    choose_scenes,
-    restate_axes,
-    select_volumes,
-    size_along,
-)
+from bigcount.io.selection import NotAVolumeError, Selection, Source, choose_scenes, select_volumes, size_along
 from bigcount.io.sources import open_source
-from bigcount.io.volume import StoredVoxels, View, Volume, read_errors
+from bigcount.io.volume import StoredVoxels, View, Volume
 from bigcount.text import Bar, Progress, show
 
 _IMAGES_SHOWN = 5
@@ -63,6 +55,25 @@ class Conversion:
 
     path: Path  #: the store
     images: tuple[Path, ...]  #: ``path`` itself, or each image of the series or plate
+
+
+@dataclass(frozen=True)
+class FullImage:
+    """One scene with all its chosen channels and time points."""
+
+    first: Volume
+    timepoints: int
+    channels: tuple[str | None, ...]
+    placement: Placement
+    frame_groups: tuple[FrameGroup, ...]
+
+
+@dataclass(frozen=True)
+class Collection:
+    """The layout of a store: one image, a series or a plate."""
+
+    paths: Sequence[str]  #: of each image
+    groups: dict[str, dict[str, Any] | None]  #: the OME metadata of every other group; the root comes last
 
 
 def convert(
@@ -190,7 +201,7 @@ def _plan_pyramid(image: FullImage, folder: Path) -> Pyramid:
 def _with_content(image: FullImage) -> list[FrameGroup]:
     """Leave out what stores no chunk and reads as zeros, as it will in the output without being read."""
     corner = (slice(0, 1),) * 3
-    kept = [b for b in image.frame_groups if not b.volume.is_blank() or any(b.volume.voxels[corner].tobytes())]
+    kept = [g for g in image.frame_groups if not g.volume.is_blank() or any(g.volume.voxels[corner].tobytes())]
     if not kept:
         logger.warning("%s stores no chunks, so it is all zeros; check that it was copied whole.", image.first.name)
     return kept
@@ -209,17 +220,6 @@ def _announce(images: list[FullImage], out: Path) -> None:
         logger.info("and %d more images", len(images) - _IMAGES_SHOWN)
     for left in out.parent.glob(f".{glob.escape(out.name)}.*.partial*"):
         logger.warning("%s is from a conversion that was killed or still runs; once none runs, remove it.", left)
-
-
-@dataclass(frozen=True)
-class FullImage:
-    """One scene with all its chosen channels and time points."""
-
-    first: Volume
-    timepoints: int
-    channels: tuple[str | None, ...]
-    placement: Placement
-    frame_groups: tuple[FrameGroup, ...]
 
 
 @dataclass(frozen=True)
@@ -256,8 +256,7 @@ def gather_images(source: Source, selection: Selection, spacing_um: Lengths | No
 
 
 def _gather(source: Source, scene: Scene, selection: Selection, spacing_um: Lengths | None) -> FullImage:
-    with read_errors(source.title(scene)):
-        image: Image = restate_axes(source.title(scene), scene.open(), selection.axes)
+    image = source.open_scene(scene, selection.axes)
     asked = range(size_along(image, "c")) if selection.channel is None else [selection.channel]
     series = [select_volumes(source, scene, image, replace(selection, channel=c, axes=None)) for c in asked]
     first = series[0][0]
@@ -299,16 +298,8 @@ def _join(array: StoredArray, volumes: Sequence[Volume]) -> Volume:
     return replace(first, voxels=StoredVoxels(first.name, array, joint))
 
 
-@dataclass(frozen=True)
-class Collection:
-    """The layout of a store: one image, a series or a plate."""
-
-    paths: Sequence[str]  #: of each image
-    groups: dict[str, dict[str, Any] | None]  #: the OME metadata of every other group; the root comes last
-
-
 def arrange(volumes: Sequence[Volume]) -> Collection:
-    """Place images so that their wells and scenes keep their names, as far as folders can bear them."""
+    """Lay out a store as a plate, a series or one image. Wells and scenes keep their names where folders can."""
     wells = [match for volume in volumes if (match := _WELL.fullmatch(volume.well or ""))]
     if len(wells) == len(volumes):
         return _plate([f"{well[1]}/{well[2]}" for well in wells], [volume.scene or "0" for volume in volumes])

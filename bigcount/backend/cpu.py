@@ -1,4 +1,4 @@
-"""The operations of ``Backend``, which gives their arguments and results, from NumPy and SciPy."""
+"""The array operations on NumPy and SciPy. ``Backend`` describes their arguments and results."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""The operations of ``Backend``, which gives their arguments and results, from CuPy and cuCIM."""
+"""The array operations on CuPy and cuCIM. ``Backend`` describes their arguments and results."""
 
 import contextlib
 import threading

@@ -11,8 +11,6 @@ and an array in memory resume too, and a changed one cannot. Results are appende
 One file for all blocks spares a cluster's quota of files. Only the client writes it, so workers need not see it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib
@@ -98,14 +96,12 @@ def checkpointed_map(
         return hashlib.sha256(text.encode()).digest() if (text := stamp(index)) else _UNSTAMPED
 
     if not path:
-        yield from (
-            (index, _unpack(_pack(arrays or {})), False) for index, arrays in run(iter(range(count)), lambda _: None)
-        )
+        for index, arrays in run(iter(range(count)), lambda _: None):
+            yield index, _unpack(_pack(arrays or {})), False
         return
     with contextlib.closing(Journal(path)) as journal:
-        trusted = {
-            index for index in journal.blocks() if index < count and journal.stamp(index) == digest(index) != _UNSTAMPED
-        }
+        saved = (index for index in journal.blocks() if index < count)
+        trusted = {index for index in saved if journal.stamp(index) == digest(index) != _UNSTAMPED}
         for index in sorted(trusted):
             yield index, _unpack(journal.load(index)), True
         if len(trusted) == count:
@@ -128,7 +124,7 @@ def map_pieces(
     """Run ``checkpointed_map`` over pieces of work that read no volume."""
 
     def run(left: Iterator[int], _: object) -> Iterator[tuple[int, Arrays]]:
-        done = runner.each(functools.partial(_do_piece, work), ((index, pieces[index]) for index in left))
+        done = runner.each(lambda piece: work(piece[1]), ((index, pieces[index]) for index in left))
         return ((index, arrays) for (index, _), arrays in done)
 
     return checkpointed_map(run, len(pieces), path, lambda index: stamp(pieces[index]))
@@ -166,10 +162,6 @@ def map_blocks(
     with contextlib.closing(results):
         for index, arrays, is_reused in results:
             yield tiling.block_at(index), {k: v for k, v in arrays.items() if k not in _PROOF}, is_reused
-
-
-def _do_piece(work: Callable[[Piece], Arrays], piece: tuple[int, Piece]) -> Arrays:
-    return work(piece[1])
 
 
 def _redo_if_changed(work: Work, is_saved: bool, piece: tuple[int, Box, Arrays | None], read: Reader) -> Arrays | None:
@@ -212,12 +204,6 @@ class _HashingReader:
         return voxels
 
 
-@dataclass(frozen=True, slots=True)
-class _Entry:
-    offset: int
-    stamp: bytes
-
-
 class _Record(NamedTuple):
     block: int
     stamp: bytes
@@ -230,27 +216,28 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self._path, self._file = path, path.open("a+b")
-        self._entries: dict[int, _Entry] = {}
+        self._offsets: dict[int, int] = {}
+        self._stamps: dict[int, bytes] = {}
         offset = end = 0
         while record := self._read(offset):
             following = self._file.tell()
             if record.is_sound:
-                self._entries[record.block] = _Entry(offset, record.stamp)
+                self._offsets[record.block], self._stamps[record.block] = offset, record.stamp
                 end = following
             offset = following
         self._file.truncate(end)
 
     def blocks(self) -> list[int]:
         """Return the indices that were saved before the journal was opened."""
-        return sorted(self._entries)
+        return sorted(self._offsets)
 
     def stamp(self, block: int) -> bytes | None:
         """Return the 32 bytes that a block was last saved with, or None if it was not saved."""
-        return entry.stamp if (entry := self._entries.get(block)) else None
+        return self._stamps.get(block)
 
     def load(self, block: int) -> bytes:
         """Return the bytes that a block was last saved with."""
-        record = self._read(self._entries[block].offset)
+        record = self._read(self._offsets[block])
         if not (record and record.is_sound and record.block == block):
             raise OSError(f"{self._path} changed while it was in use")
         return record.payload

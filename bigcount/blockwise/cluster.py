@@ -1,7 +1,5 @@
 """Start a local dask cluster, which listens on loopback only, or join one that is running."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import importlib
@@ -114,8 +112,8 @@ def local_client(device: Device, workers: int | None) -> Iterator[Client]:
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
     """Put off one Ctrl-C or SIGTERM, since dask cannot clear away a cluster that is half started or half closed."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
+    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: handler for number in signals if callable(handler := signal.getsignal(number))}
 
     def restore() -> None:
         while handlers:

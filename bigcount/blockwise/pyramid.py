@@ -17,29 +17,10 @@ import zarr
 from numpy.typing import NDArray
 
 from bigcount.blockwise.run import Runner
-from bigcount.blockwise.staging import (
-    Grid,
-    Load,
-    ReadJob,
-    filling,
-    plan_scratch,
-    read_from,
-    run_jobs,
-    shared_disk_errors,
-    to_box,
-)
+from bigcount.blockwise.staging import Load, ReadJob, filling, plan_scratch, read_from, run_jobs, shared_disk_errors
 from bigcount.geometry import Box, Shape, as_shape
-from bigcount.io.image import Index, StoredArray
-from bigcount.io.ome_zarr import (
-    SHARD_SIDE,
-    ContrastLimits,
-    Pyramid,
-    follows,
-    local_mean,
-    shrink_box,
-    step_between,
-    write_shards,
-)
+from bigcount.io.image import Index, StoredArray, to_box
+from bigcount.io.ome_zarr import SHARD_SIDE, ContrastLimits, Layout, Pyramid, local_mean, shrink_box, write_shards
 from bigcount.io.output import discard
 from bigcount.io.volume import Volume
 
@@ -102,12 +83,11 @@ def _direct_read(pyramid: Pyramid, group: FrameGroup) -> Shape | None:
 def _through_scratch(runner: Runner, pyramid: Pyramid, group: FrameGroup, folder: Path) -> Iterator[Done]:
     volume, shard = group.volume, pyramid.levels[0].shard
     copies = plan_scratch(volume, folder, len(group.frames))
-    grid: Grid = copies[0].grid
     singles = [FrameGroup((frame,), read_from(copy, volume)) for frame, copy in zip(group.frames, copies, strict=True)]
     held: set[Box] = set()
     folder.mkdir()
     for layer in Box.of(volume.shape).split((shard[0], *volume.shape[1:])):
-        needed = set(grid.covering(layer))
+        needed = set(copies[0].grid.covering(layer))
         for piece, copy in itertools.product(held - needed, copies):
             copy.path(piece).unlink()
         yield from (Done(voxels / 2) for voxels in run_jobs(runner, filling(volume, copies, sorted(needed - held))))
@@ -139,6 +119,17 @@ def write_onward(pyramid: Pyramid, level: int, position: Sequence[int], shard: B
     if len(pair := pyramid.levels[level : level + 2]) == 2 and follows(*pair):
         step = step_between(*pair)
         write_onward(pyramid, level + 1, position, shrink_box(shard, step), _shrink(voxels, step, pyramid.is_labels))
+
+
+def step_between(finer: Layout, coarser: Layout) -> Shape:
+    """Return the factor, 1 or 2, by which each axis shrinks from one level to the next."""
+    return as_shape(np.floor_divide(coarser.factors, finer.factors))
+
+
+def follows(finer: Layout, coarser: Layout) -> bool:
+    """Tell whether every shard of ``finer`` shrinks to whole shards of ``coarser``."""
+    sides = zip(finer.shape, finer.shard, coarser.shard, step_between(finer, coarser), strict=True)
+    return all(fine >= size or fine % (coarse * step) == 0 for size, fine, coarse, step in sides)
 
 
 def _shrink(voxels: NDArray[Any], step: Shape, is_labels: bool) -> NDArray[Any]:

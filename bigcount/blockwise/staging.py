@@ -1,4 +1,4 @@
-"""Decode a volume once before it is counted, where reading it in boxes would decode it many times over.
+"""Scratch copies, for counting or converting a volume that would be decoded many times over if read in boxes.
 
 Each piece is a file: upright bands of ``_BAND`` columns, one after the other, and then their CRC-32. Within a band, the
 rows that a box wants from one plane lie together, however wide the plane is.
@@ -12,6 +12,7 @@ import hashlib
 import itertools
 import logging
 import math
+import operator
 import shutil
 import uuid
 import zlib
@@ -27,7 +28,7 @@ from bigcount.blockwise.run import Runner
 from bigcount.blockwise.task import release
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, Reader, Shape, as_shape
-from bigcount.io.image import Index, StoredArray, to_ranges
+from bigcount.io.image import Index, StoredArray, to_box
 from bigcount.io.output import discard, replacing
 from bigcount.io.volume import StoredVoxels, View, Volume
 from bigcount.text import Bar, Progress, show_bytes
@@ -189,15 +190,11 @@ def _bands(piece: Box) -> list[Box]:
 
 def plan_scratch(volume: Volume, folder: Path, frames: int = 1) -> list[Scratch]:
     """Group the volume's chunks into pieces that are worth a task, and as near to cubes as they can be."""
-    cell = np.array(volume.chunks)
-    while (cell < volume.shape).any() and 2 * frames * _bytes(volume, np.minimum(cell, volume.shape)) <= PIECE_BYTES:
+    cell, most_voxels = np.array(volume.chunks), PIECE_BYTES // (frames * volume.dtype.itemsize)
+    while (cell < volume.shape).any() and 2 * Box.of(np.minimum(cell, volume.shape)).size <= most_voxels:
         cell[np.where(cell < volume.shape, cell, np.inf).argmin()] *= 2
     grid, dtype = Grid(volume.shape, volume.origin, as_shape(cell)), volume.dtype.newbyteorder("<")
     return [Scratch(volume.shape, dtype, (1, 1, 1), folder, grid, frame) for frame in range(frames)]
-
-
-def _bytes(volume: Volume, shape: Iterable[int]) -> int:
-    return math.prod(map(int, shape)) * volume.dtype.itemsize
 
 
 def filling(volume: Volume, copies: Sequence[Scratch], pieces: Iterable[Box]) -> Iterator[ReadJob[int]]:
@@ -210,12 +207,6 @@ def _fill(copies: Sequence[Scratch], piece: Box, load: Load) -> int:
         for copy, voxels in zip(copies, load(), strict=True):
             copy.write(piece, voxels)
     return piece.size * len(copies)
-
-
-def to_box(index: Index) -> Box:
-    """Return the box of a z, y, x index."""
-    spans = to_ranges(index)
-    return Box(as_shape(span.start for span in spans), as_shape(span.stop for span in spans))
 
 
 def read_from(array: StoredArray, volume: Volume) -> Volume:
@@ -267,37 +258,29 @@ def run_jobs(runner: Runner, jobs: Iterable[ReadJob[Value]]) -> Iterator[Value]:
     """Yield the jobs' results as they finish. Those on stored volumes share one queue, and so run side by side."""
     for _, group in itertools.groupby(jobs, lambda job: isinstance(job.volume.voxels, StoredVoxels) or id(job.volume)):
         first = next(group)
-        pieces = ((_Task.of(job), [job.box]) for job in itertools.chain([first], group))
-        yield from (result for _, result in runner.map(first.volume, _Task.run, pieces))
+        pieces = ((_as_task(job), [job.box]) for job in itertools.chain([first], group))
+        yield from (result for _, result in runner.map(first.volume, operator.call, pieces))
 
 
-@dataclass(frozen=True)
-class _Task:
-    stored: StoredVoxels | None  #: None where the runner sends the voxels
-    in_planes: bool
-    box: Box
-    work: Callable[[Box, Load], Any]
+def _as_task(job: ReadJob[Value]) -> Callable[[Reader], Value]:
+    """Return what a worker needs of a job. The runner sends the voxels of a volume that is not stored."""
+    stored = None
+    if isinstance(voxels := job.volume.voxels, StoredVoxels):
+        stored = replace(voxels, array=voxels.array.narrow(voxels.view.index(job.box.slices)))
+    box, work, in_planes = job.box, job.work, stored is not None and job.volume.chunks[0] == 1
+    return lambda read: work(box, functools.partial(_load, stored, in_planes, box, read))
 
-    @classmethod
-    def of(cls, job: ReadJob[Any]) -> _Task:
-        if not isinstance(stored := job.volume.voxels, StoredVoxels):
-            return cls(None, False, job.box, job.work)
-        narrow = replace(stored, array=stored.array.narrow(stored.view.index(job.box.slices)))
-        return cls(narrow, job.volume.chunks[0] == 1, job.box, job.work)
 
-    def run(self, read: Reader) -> Any:
-        return self.work(self.box, functools.partial(self._load, read))
+def _load(stored: StoredVoxels | None, in_planes: bool, box: Box, read: Reader) -> NDArray[Any]:
+    def frames(part: Box) -> NDArray[Any]:
+        return (stored[part.slices] if stored else read(part)).reshape(-1, *part.shape)
 
-    def _load(self, read: Reader) -> NDArray[Any]:
-        def frames(box: Box) -> NDArray[Any]:
-            return (self.stored[box.slices] if self.stored else read(box)).reshape(-1, *box.shape)
-
-        if not self.in_planes or self.box.shape[0] <= _PLANES_AT_ONCE:
-            return frames(self.box)
-        # A reader may hold its planes twice, and a mapped file keeps far more resident than the rows that it gives.
-        voxels = np.empty(0)
-        for part in self.box.split((_PLANES_AT_ONCE, *self.box.stop[1:])):
-            planes = frames(part)
-            voxels = voxels if voxels.size else np.empty((len(planes), *self.box.shape), planes.dtype)
-            voxels[:, *part.within(self.box)] = planes
-        return voxels
+    if not in_planes or box.shape[0] <= _PLANES_AT_ONCE:
+        return frames(box)
+    # A reader may hold its planes twice, and a mapped file keeps far more resident than the rows that it gives.
+    voxels = np.empty(0)
+    for part in box.split((_PLANES_AT_ONCE, *box.stop[1:])):
+        planes = frames(part)
+        voxels = voxels if voxels.size else np.empty((len(planes), *box.shape), planes.dtype)
+        voxels[:, *part.within(box)] = planes
+    return voxels

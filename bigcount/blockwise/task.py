@@ -115,30 +115,30 @@ def require_same(*versions: dict[str, str]) -> None:
             raise FatalError(f"Workers have versions {' and '.join(found)} of {name}; install one on all of them.")
 
 
-def usable_cores(membership: Path = _MEMBERSHIP, groups: Path = _GROUPS) -> int:
+def usable_cores() -> int:
     """Return the least of the CPU affinity and of every quota."""
     limits = [cpu_count()]
-    for folder in _levels("cpu", membership, groups):
+    for folder in _levels("cpu"):
         match _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period]:
                 limits.append(math.ceil(quota / period))
     return int(min(limits))
 
 
-def usable_memory(membership: Path = _MEMBERSHIP, groups: Path = _GROUPS) -> int:
+def usable_memory() -> int:
     """Return the least of the host's memory and of every limit, in bytes."""
     limits = [psutil.virtual_memory().total]
-    for folder in _levels("memory", membership, groups):
+    for folder in _levels("memory"):
         limits += _numbers(folder, "memory.max", "memory.high", "memory.limit_in_bytes")
     return int(min(limits))
 
 
-def _levels(controller: str, membership: Path, groups: Path) -> Iterator[Path]:
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+def _levels(controller: str) -> Iterator[Path]:
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
         _, controllers, group = line.split(":", 2)
         # Version 2 has one tree, which names no controller. Version 1 has a tree for each.
         if not controllers or controller in controllers.split(","):
-            tree, own = groups / controller if controllers else groups, Path(group.lstrip("/"))
+            tree, own = _GROUPS / controller if controllers else _GROUPS, Path(group.lstrip("/"))
             yield from (tree / level for level in (own, *own.parents))
 
 

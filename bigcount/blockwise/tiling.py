@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bigcount.geometry import Box, Lengths, Shape, as_shape
 
@@ -51,14 +50,13 @@ class Tiling:
 
     def block_at(self, index: int) -> Box:
         """Return the block that ``blocks`` yields at ``index``."""
-        return self._from(np.multiply(np.unravel_index(index, self.grid), self.block))
+        start = np.multiply(np.unravel_index(index, self.grid), self.block)
+        return Box(as_shape(start), as_shape(np.minimum(start + self.block, self.shape)))
 
     def largest_block(self) -> Box:
         """Return a block that is not cut off, with as much of the volume around it as any."""
-        return self._from((np.array(self.grid) - 1) // 2 * self.block)
-
-    def _from(self, start: NDArray[np.integer]) -> Box:
-        return Box(as_shape(start), as_shape(np.minimum(start + self.block, self.shape)))
+        middle = [(count - 1) // 2 for count in self.grid]
+        return self.block_at(int(np.ravel_multi_index(middle, self.grid)))
 
 
 def choose_tile(shape: Shape, step: Lengths, stride: int) -> Shape:

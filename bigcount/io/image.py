@@ -20,9 +20,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bigcount.errors import BigcountError
+from bigcount.geometry import Box
 
 Index = tuple[int | slice, ...]  #: a position, or a slice with both ends and no step, on every axis
 AxisSpacing = tuple[float, str | None] | None  #: a voxel's size along one axis, and its unit
+Position = tuple[int, ...]  #: of a piece, on an array's leading axes
+Region = tuple[slice, ...]  #: within a piece
+FileState = tuple[object, ...]  #: a file's name, its size, and whatever changes when it is written
+_Item = TypeVar("_Item")
 
 _MICROMETRES_IN = {
     **dict.fromkeys(["å", "angstrom"], 1e-4),
@@ -39,15 +44,7 @@ _AXIS_OF_NAME = {
     **dict.fromkeys(["c", "ch", "channel", "channels"], "c"),
     **dict.fromkeys(["t", "time", "timepoint", "frame", "frames"], "t"),
 }
-
-FileState = tuple[object, ...]  #: a file's name, its size, and whatever changes when it is written
-
 _THREADS = 16
-_Item = TypeVar("_Item")
-
-Position = tuple[int, ...]
-Region = tuple[slice, ...]
-_Handle = TypeVar("_Handle")
 
 
 @dataclass(frozen=True)
@@ -81,6 +78,16 @@ class StoredArray(ABC):
     def is_blank(self, index: Index) -> bool:
         """Tell whether no chunk of ``index`` is stored, so that it reads as one value."""
         return False
+
+
+@dataclass(frozen=True)
+class FileArray(StoredArray):
+    """An array that is stored in one file."""
+
+    path: Path
+
+    def files(self) -> Iterable[Path]:
+        return [self.path]
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,10 +154,12 @@ def assumed_axes(shape: Sequence[int], steps: Sequence[AxisSpacing] = ()) -> str
     return ("?" * len(shape) + ("yx?" if is_picture else "zyx"))[3:]
 
 
-def element_steps(attributes: Any) -> tuple[AxisSpacing, ...]:
-    """Read the voxel size from an array's attributes, as Fiji and ilastik write it."""
+def plain_image(array: Any, attributes: Any, axes: str = "") -> Image:
+    """Return a lone array as an image, with the voxel size that Fiji and ilastik write among its attributes."""
     sizes = np.ravel(attributes.get("element_size_um", ()))
-    return tuple((float(size), "um") for size in sizes) if len(sizes) == 3 else (None, None, None)
+    steps = tuple((float(size), "um") for size in sizes) if len(sizes) == 3 else (None, None, None)
+    is_named = len(axes) == len(array.shape) and axes.strip("?")
+    return Image([Level(array, steps)], axes if is_named else assumed_axes(array.shape, steps))
 
 
 def to_micrometres(step: AxisSpacing) -> float | None:
@@ -165,6 +174,11 @@ def to_micrometres(step: AxisSpacing) -> float | None:
 def to_ranges(index: Index) -> list[range]:
     """Return the positions that an index takes on each axis."""
     return [range(part.start, part.stop) if isinstance(part, slice) else range(part, part + 1) for part in index]
+
+
+def to_box(index: Index) -> Box:
+    """Return the box of a z, y, x index."""
+    return Box.spanning((span.start, span.stop) for span in to_ranges(index))
 
 
 @contextlib.contextmanager
@@ -218,10 +232,10 @@ def library(path: Path, module: str, install: str) -> Any:
         raise BigcountError(f"{path} needs a reader that is not installed; run `pip install {install}`.") from None
 
 
-def kept_open(open_file: Callable[[Path], _Handle], path: Path) -> _Handle:
+def kept_open(open_file: Callable[[Path], _Item], path: Path) -> _Item:
     """Open a file once in each process, and again if it changes, so that its index is not parsed for each block."""
     status = path.stat()
-    handle: _Handle = _open(open_file, path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns, os.getpid()))
+    handle: _Item = _open(open_file, path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns, os.getpid()))
     return handle
 
 
@@ -247,10 +261,9 @@ def map_plane(file: IO[bytes], offset: int, shape: Sequence[int], dtype: np.dtyp
 
 
 @dataclass(frozen=True)
-class RawArray(StoredArray):
+class RawArray(FileArray):
     """Voxels that lie uncompressed in one run."""
 
-    path: Path
     offset: int
     plane: tuple[int, ...]  #: the last axes as they are stored, with any padding
 
@@ -271,9 +284,6 @@ class RawArray(StoredArray):
 
         with self.path.open("rb") as file:
             return assemble(index, self.dtype, len(leading), read)
-
-    def files(self) -> Iterable[Path]:
-        return [self.path]
 
 
 @dataclass(frozen=True)

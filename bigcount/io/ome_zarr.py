@@ -191,17 +191,6 @@ def _lay_out(shape: Shape, factors: Shape, finer: Layout | None) -> Layout:
     return Layout(shape, factors, chunk, as_shape(shard))
 
 
-def step_between(finer: Layout, coarser: Layout) -> Shape:
-    """Return the factor, 1 or 2, by which each axis shrinks from one level to the next."""
-    return as_shape(np.floor_divide(coarser.factors, finer.factors))
-
-
-def follows(finer: Layout, coarser: Layout) -> bool:
-    """Tell whether every shard of ``finer`` shrinks to whole shards of ``coarser``."""
-    sides = zip(finer.shape, finer.shard, coarser.shard, step_between(finer, coarser), strict=True)
-    return all(fine >= size or fine % (coarse * step) == 0 for size, fine, coarse, step in sides)
-
-
 def shrink_box(box: Box, step: Shape) -> Box:
     """Return the voxels of the next level that cover a box."""
     snapped = box.snap(step)
@@ -265,11 +254,11 @@ def omero(names: Sequence[str | None], limits: Sequence[ContrastLimits], dtype: 
     for index, (name, own) in enumerate(zip(names, limits, strict=True)):
         colour = _COLOURS[index % len(_COLOURS)] if len(names) > 1 else "FFFFFF"
         label = {} if name is None else {"label": name}
-        channels.append({**label, "color": colour, "active": True, "window": _describe(own, dtype)})
+        channels.append({**label, "color": colour, "active": True, "window": _window(own, dtype)})
     return {"omero": {"channels": channels, "rdefs": {"model": "color" if len(names) > 1 else "greyscale"}}}
 
 
-def _describe(limits: ContrastLimits, dtype: np.dtype[Any]) -> dict[str, float]:
+def _window(limits: ContrastLimits, dtype: np.dtype[Any]) -> dict[str, float]:
     start, end = (limits.start, limits.end) if limits.start < limits.end else (limits.least, limits.most)
     if not start < end:
         start, end = sorted((0.0, start if start and math.isfinite(start) else 1.0))

@@ -269,7 +269,7 @@ def replacing(path: Path) -> Iterator[Path]:
         yield partial
         partial.replace(path)
     finally:
-        shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
+        _remove(partial)
 
 
 @contextlib.contextmanager
@@ -321,7 +321,7 @@ def _digest_folder(folder: _Folder) -> str:
 
 def _remove(*paths: Path) -> None:
     for path in paths:
-        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
 
 
 def _sync(path: Path) -> None:

@@ -1,7 +1,5 @@
 """Cut the volumes that the user asked for out of a source's images."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections import Counter
@@ -16,7 +14,7 @@ import numpy as np
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, Shape, as_lengths, as_shape
 from bigcount.io.image import ForeignArray, Image, Level, Scene, StoredArray, to_micrometres
-from bigcount.io.volume import LocalVoxels, StoredVoxels, View, Volume
+from bigcount.io.volume import LocalVoxels, StoredVoxels, View, Volume, read_errors
 from bigcount.text import show
 
 _STAINS = [
@@ -71,6 +69,11 @@ class Source:
         said = ", ".join(f"{kind} {value}" for kind, value in parts.items() if value is not None)
         return f"{self.name} ({said})" if said else self.name
 
+    def open_scene(self, scene: Scene, axes: str | None = None) -> Image:
+        """Return a scene's image, with its axes named anew if ``axes`` is given."""
+        with read_errors(name := self.title(scene)):
+            return restate_axes(name, scene.open(), axes)
+
 
 class SeveralChannelsError(BigcountError):
     """An image has several channels, and none was chosen."""
@@ -95,7 +98,7 @@ def choose_scenes(source: Source, asked: Sequence[str | int] | None) -> list[Sce
         return list(source.scenes)
     chosen: set[int] = set()
     for one in [part for text in _several(asked) for part in _split(source, text)]:
-        found = [index for index, scene in enumerate(source.scenes) if isinstance(one, str) and _answers(scene, one)]
+        found = [index for index, scene in enumerate(source.scenes) if isinstance(one, str) and _is_called(scene, one)]
         if not found and not (str(one).isdecimal() and int(one) < len(source.scenes)):
             labels = [scene.label for scene in source.scenes]
             listed = [f"{i} ({label})" if label not in ("", str(i)) else str(i) for i, label in enumerate(labels)]
@@ -107,7 +110,7 @@ def choose_scenes(source: Source, asked: Sequence[str | int] | None) -> list[Sce
 
 def _split(source: Source, asked: Any) -> list[Any]:
     """Split a list at its commas, unless it is the name of one scene."""
-    if not isinstance(asked, str) or any(_answers(scene, asked) for scene in source.scenes):
+    if not isinstance(asked, str) or any(_is_called(scene, asked) for scene in source.scenes):
         return [asked]
     return [part.strip() for part in asked.split(",")]
 
@@ -116,7 +119,7 @@ def _several(asked: Any) -> list[Any]:
     return [asked] if isinstance(asked, str | Integral) else list(asked) or [asked]
 
 
-def _answers(scene: Scene, asked: str) -> bool:
+def _is_called(scene: Scene, asked: str) -> bool:
     def plain(text: str) -> str:  # A1, a01 and A/1 are one well
         return re.sub(r"^([a-z]+)/?0*(?=\d)", r"\1", text.casefold())
 
@@ -216,6 +219,7 @@ def select_volumes(source: Source, scene: Scene, image: Image, selection: Select
     chunks = array.chunks if isinstance(array, StoredArray) else getattr(array, "chunksize", (1,) * len(array.shape))
     axes = "".join(axis if size > 1 else "?" for axis, size in zip(image.axes, array.shape, strict=True))
     known = list(filter(None, map(to_micrometres, steps)))
+    spacing_um = as_lengths(known) if len(known) == 3 else None
 
     def all_channels(time: int) -> list[Volume]:
         each = (replace(selection, channel=index, timepoints=[time]) for index in range(len(names)))
@@ -225,18 +229,17 @@ def select_volumes(source: Source, scene: Scene, image: Image, selection: Select
     for time in sorted(set(map(int, timepoints))):
         view = View(axes, tuple({"c": channel, "t": time}.get(axis, 0) for axis in axes), box)
         title = source.title(scene, time if times > 1 else None)
-        stored = isinstance(array, StoredArray)
         volume = Volume(
             name=title,
             path=source.path,
             voxels=_voxels(title, array, view),
             shape=box.shape,
-            dtype=np.dtype(array.dtype).newbyteorder("=") if stored else np.dtype(array.dtype),
+            dtype=np.dtype(array.dtype).newbyteorder("=") if isinstance(array, StoredArray) else np.dtype(array.dtype),
             chunks=as_shape(chunks[axes.index(axis)] for axis in "zyx"),
             channel=names[channel] if len(names) > 1 or any(image.channels) else None,
-            spacing_um=as_lengths(known) if len(known) == 3 else None,
+            spacing_um=spacing_um,
             spacing_is_partial=len(known) < 3 and any(step and step[0] != 1 for step in image.levels[0].steps),
-            file_spacing_um=as_lengths(known) if len(known) == 3 else None,
+            file_spacing_um=spacing_um,
             source=source.name,
             listed_as=source.name,
             well=scene.well,

@@ -26,7 +26,7 @@ from bigcount.io.image import (
     Scene,
     assumed_axes,
     axis_letter,
-    element_steps,
+    plain_image,
     to_micrometres,
 )
 from bigcount.io.readers.zarr import read_node, read_url
@@ -40,7 +40,6 @@ from bigcount.io.selection import (
     choose_scenes,
     name_scenes,
     require_volume,
-    restate_axes,
     select_volumes,
     size_along,
     spatial_shape,
@@ -150,9 +149,7 @@ def try_volumes(source: Any, selection: Selection | None = None) -> list[Volume 
     found: list[Volume | Failure] = []
     for scene in choose_scenes(opened, selection.scenes):
         try:
-            with read_errors(opened.title(scene)):
-                image = scene.open()
-            found += select_volumes(opened, scene, image, selection)
+            found += select_volumes(opened, scene, opened.open_scene(scene), selection)
         except BigcountError as error:
             found.append(Failure(error, opened.name, scene.well, scene.name))
     # Microscopes keep snapshots and overviews beside the stacks.
@@ -252,15 +249,14 @@ def _noting(errors: list[BigcountError]) -> Iterator[None]:
 
 
 def _describe(source: Source, scene: Scene, axes: str | None) -> Description:
-    with read_errors(name := source.title(scene)):
-        image = restate_axes(name, scene.open(), axes)
+    image = source.open_scene(scene, axes)
     level, problem = image.levels[image.level], None
     try:
         require_volume("It", image, image.level)
     except BigcountError as error:
         problem = str(error)
     return Description(
-        name=name,
+        name=source.title(scene),
         shape=spatial_shape(image, image.level),
         dtype=np.dtype(level.array.dtype).name,
         spacing_um=tuple(map(to_micrometres, level.steps)),
@@ -282,8 +278,7 @@ def read_array(source: Any) -> Image:
             f"Cannot count a {type(source).__name__}; give a path, or an array with a shape, a dtype and slicing."
         )
     if not isinstance(getattr(source, "dims", None), tuple):  # h5py's are something else
-        array, steps = _lazy(source), element_steps(getattr(source, "attrs", {}))
-        return Image([Level(array, steps)], assumed_axes(array.shape, steps))
+        return plain_image(_lazy(source), getattr(source, "attrs", {}))
     # Unless dask holds it, asking for xarray's data would read all of it from its file.
     array = _lazy(source.data if getattr(source, "chunks", None) else getattr(source, "variable", source))
     axes = "".join(map(axis_letter, source.dims))

@@ -1,7 +1,5 @@
 """Write tables as CSV or Parquet, and read small ones as spreadsheets save them."""
 
-from __future__ import annotations
-
 import csv
 import itertools
 import re

@@ -129,13 +129,9 @@ class Volume:
         """Return a digest that changes whenever the voxels may have, or None where a listing cannot tell."""
         # A bucket may allow reading and forbid listing.
         with read_errors(self.name), contextlib.suppress(PermissionError):
-            if isinstance(stored := self.voxels, StoredVoxels):
-                entries = stored.array.listing(stored.view.index())
-                return (
-                    None
-                    if entries is None
-                    else digest_states((self.well, self.scene, self.level, stored.view), entries)
-                )
+            stored = self.voxels
+            if isinstance(stored, StoredVoxels) and (entries := stored.array.listing(stored.view.index())) is not None:
+                return digest_states((self.well, self.scene, self.level, stored.view), entries)
         return None
 
     def is_blank(self) -> bool:

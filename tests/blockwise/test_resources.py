@@ -5,6 +5,7 @@ import sys
 import psutil
 import pytest
 
+from bigcount.blockwise import task
 from bigcount.blockwise.task import usable_cores, usable_memory
 
 LAYOUTS = {
@@ -33,17 +34,23 @@ LAYOUTS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _control_groups(tmp_path, monkeypatch):
+    monkeypatch.setattr(task, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(task, "_GROUPS", tmp_path)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_tightest_limit_on_any_level_counts(tmp_path, layout):
     for name, text in LAYOUTS[layout].items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert usable_memory(tmp_path / "cgroup", tmp_path) == 2**30
-    assert usable_cores(tmp_path / "cgroup", tmp_path) == 1
+    assert usable_memory() == 2**30
+    assert usable_cores() == 1
 
 
-def test_without_control_groups_the_host_is_the_limit(tmp_path):
-    assert usable_memory(tmp_path / "absent", tmp_path) == psutil.virtual_memory().total
+def test_without_control_groups_the_host_is_the_limit():
+    assert usable_memory() == psutil.virtual_memory().total
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system has no CPU affinity")

@@ -1,11 +1,8 @@
 """Zeiss CZI files, through pylibCZIrw, which puts the tiles of a mosaic together."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bigcount.io.image import (
+    FileArray,
     Image,
     Index,
     Level,
     Position,
     Region,
     Scene,
-    StoredArray,
     assemble,
     error_context,
     kept_open,
@@ -41,10 +38,9 @@ class _Tile:
 
 
 @dataclass(frozen=True)
-class CziArray(StoredArray):
+class CziArray(FileArray):
     """One scene, along t, c, z, y, x and a colour's samples."""
 
-    path: Path
     scene: Coordinates  #: on all other axes of the file
     start: Position  #: the file's own t, c, z, y, x of the first voxel
 
@@ -63,9 +59,6 @@ class CziArray(StoredArray):
                 return reader.read(roi, {**others, "T": t, "C": c, "Z": z}, scene)[..., samples]
 
         return assemble(index, self.dtype, 3, read)
-
-    def files(self) -> Iterable[Path]:
-        return [self.path]
 
 
 def read_czi(path: Path) -> list[Scene]:

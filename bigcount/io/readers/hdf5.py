@@ -1,7 +1,5 @@
 """HDF5 files: Imaris IMS, BigDataViewer, and plain datasets as ilastik and Fiji write them."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools
@@ -17,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bigcount.io.image import (
+    FileArray,
     FileState,
     Image,
     Index,
@@ -24,23 +23,20 @@ from bigcount.io.image import (
     Position,
     Region,
     Scene,
-    StoredArray,
     assemble,
-    assumed_axes,
     axis_letter,
-    element_steps,
     error_context,
     library,
+    plain_image,
     stat_files,
     to_ranges,
 )
 
 
 @dataclass(frozen=True)
-class Hdf5Array(StoredArray):
+class Hdf5Array(FileArray):
     """One dataset, or one for each time point and channel."""
 
-    path: Path
     template: str  #: the dataset's name, with a ``{}`` for each leading axis
     numbers: tuple[range | tuple[int, ...], ...] = ()  #: what takes their places
 
@@ -54,9 +50,6 @@ class Hdf5Array(StoredArray):
 
         with _open(self.path) as file:
             return assemble(index, self.dtype, len(self.numbers), read)
-
-    def files(self) -> Iterable[Path]:
-        return [self.path]
 
     def listing(self, index: Index) -> Iterable[FileState]:
         with _open(self.path) as file:
@@ -139,9 +132,7 @@ def _to_array(path: Path, dataset: Any, template: str, *numbers: range | tuple[i
 def _read_dataset(path: Path, name: str, dataset: Any) -> Image:
     tags = json.loads(dataset.attrs["axistags"])["axes"] if "axistags" in dataset.attrs else None
     axes = "".join(map(axis_letter, [tag["key"] for tag in tags] if tags else [axis.label for axis in dataset.dims]))
-    level = Level(_to_array(path, dataset, name), element_steps(dataset.attrs))
-    named = len(axes) == dataset.ndim and axes.strip("?")
-    return Image([level], axes if named else assumed_axes(dataset.shape, level.steps))
+    return plain_image(_to_array(path, dataset, name), dataset.attrs, axes)
 
 
 def _text(node: Any, name: str) -> str:

@@ -3,7 +3,6 @@
 import mmap
 import threading
 import weakref
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bigcount.io.image import (
+    FileArray,
     Image,
     Index,
     Level,
     Position,
     Region,
     Scene,
-    StoredArray,
     assemble,
     error_context,
     kept_open,
@@ -49,10 +48,9 @@ class _OpenFile:
 
 
 @dataclass(frozen=True)
-class Nd2Array(StoredArray):
+class Nd2Array(FileArray):
     """The voxels of an ND2 file, read frame by frame."""
 
-    path: Path
     loops: int  #: how many of the first axes number the frames
 
     def __getitem__(self, index: Index) -> NDArray[Any]:
@@ -62,9 +60,6 @@ class Nd2Array(StoredArray):
             return opened.read(int(np.ravel_multi_index(position, frames)), frame, region)
 
         return assemble(index, self.dtype, self.loops, read)
-
-    def files(self) -> Iterable[Path]:
-        return [self.path]
 
 
 def read_nd2(path: Path) -> list[Scene]:

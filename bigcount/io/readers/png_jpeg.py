@@ -4,7 +4,6 @@ They hold serial sections and no volume, so ``find_reader`` and the search of fo
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, ImageFile, JpegImagePlugin, PngImagePlugin
 
 from bigcount.errors import BigcountError
-from bigcount.io.image import Image, Index, Level, StoredArray
+from bigcount.io.image import FileArray, Image, Index, Level
 from bigcount.text import show
 
 _PNG, _JPEG = b"\x89PNG", b"\xff\xd8\xff"
@@ -34,18 +33,14 @@ _TURNS = {
 
 
 @dataclass(frozen=True)
-class Picture(StoredArray):
+class Picture(FileArray):
     """A PNG or JPEG as (channel, y, x), turned as a viewer shows it. Every read decodes the whole file."""
 
-    path: Path
     turn: tuple[bool, int, int]  #: whether to swap the stored axes, and then the steps along y and x
     is_labels: bool  #: then a palette's indices are the values, and transparency is ignored
 
     def __getitem__(self, index: Index) -> NDArray[Any]:
         return self.upright(self._decode(1))[index]
-
-    def files(self) -> Iterable[Path]:
-        return [self.path]
 
     def draft(self, shrink: int) -> tuple[NDArray[Any], tuple[float, float]]:
         """Decode (channel, y, x) as stored, up to ``shrink`` times smaller if the format makes that quicker.

@@ -1,7 +1,5 @@
 """Folders of TIFF slices, whose axes are the numbers in their names, as in ``img_t001_z003_c2.tif``."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import logging
@@ -112,7 +110,11 @@ def _stack(folder: Path, slices: Slices, axes: dict[int, str], stack: list[Name]
         )
 
     ordered = [paths[position] for position in itertools.product(*grid)]
-    planes = [_plane(slices[path]) for path in ordered]
+    planes = []
+    for path in ordered:
+        if isinstance(plane := slices[path], BigcountError):
+            raise plane
+        planes.append(plane)
     arrays = [plane.levels[0].array for plane in planes]
     kinds = [f"{show(array.shape)} {array.dtype}" for array in arrays]
     usual = max(dict.fromkeys(kinds), key=kinds.count)
@@ -143,12 +145,6 @@ def _numbers(present: set[int], letter: str) -> Sequence[int]:
     if letter not in "zt?" or not ordered[1:]:
         return ordered
     return range(ordered[0], ordered[-1] + 1, int(np.gcd.reduce(np.diff(np.array(ordered, object)))))
-
-
-def _plane(found: Image | BigcountError) -> Image:
-    if isinstance(found, BigcountError):
-        raise found
-    return found
 
 
 def sequences(paths: Iterable[Path]) -> list[list[Name]]:

@@ -22,7 +22,6 @@ import tifffile
 from numpy.typing import NDArray
 
 from bigcount.errors import BigcountError
-from bigcount.geometry import Box, as_shape
 from bigcount.io.image import (
     AxisSpacing,
     Image,
@@ -38,6 +37,7 @@ from bigcount.io.image import (
     map_plane,
     split_scenes,
     to_axes,
+    to_box,
     to_ranges,
 )
 from bigcount.text import show
@@ -83,7 +83,7 @@ def read_slice(path: Path) -> Image | None:
 
 @contextlib.contextmanager
 def raising_complaints() -> Iterator[None]:
-    """Turn tifffile's complaints into an error: left alone, it logs them and returns the planes that remain."""
+    """Raise the errors that tifffile would only log, before it returned the planes that remain."""
     tifffile.logger().addFilter(_collect)
     token = _errors.set(errors := list[str]())
     try:
@@ -130,9 +130,8 @@ def _read_series(tiff: tifffile.TiffFile, header: Path | None) -> list[Scene]:
         return [Scene.of(Image([Level(array, described[0].steps)], f"{axis}yx"))]
 
     scenes = []
-    for one, about in zip(
-        series, described if len(described) == len(series) else described[:1] * len(series), strict=True
-    ):
+    described = described if len(described) == len(series) else described[:1] * len(series)
+    for one, about in zip(series, described, strict=True):
         # Stage positions are R for Micro-Manager, and M or P in LSM files.
         axes = to_axes(one.axes, "RMP" if tiff.is_lsm else "RM")
         unnamed = [i for i, axis in enumerate(one.axes) if axis in "QI" and one.shape[i] > 1]
@@ -376,7 +375,7 @@ def _read_page(page: tifffile.TiffPage, region: Region) -> NDArray[Any]:
     if page.is_final:
         with Path(file.path).open("rb") as raw:
             return map_plane(raw, page.dataoffsets[0], page.shaped, dtype.newbyteorder(page.parent.byteorder))[region]
-    box = Box(as_shape(part.start for part in region[1:4]), as_shape(part.stop for part in region[1:4]))
+    box = to_box(region[1:4])
     segment, samples = _segment(page), range(region[0].start, region[0].stop)
     grid = (page.shaped[0], *(-(-size // step) for size, step in zip(page.shaped[1:4], segment, strict=True)))
     voxels = np.empty([part.stop - part.start for part in region], dtype)

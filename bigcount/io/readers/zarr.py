@@ -24,10 +24,9 @@ from bigcount.io.image import (
     Level,
     Scene,
     StoredArray,
-    assumed_axes,
     axis_letter,
-    element_steps,
     error_context,
+    plain_image,
     to_ranges,
 )
 from bigcount.io.readers.zarr_direct import DirectArray, blosc_size
@@ -144,9 +143,7 @@ def _read_plain(place: StoreLocation, array: zarr.Array[Any]) -> Image:
     attributes: Any = array.attrs
     stated = getattr(array.metadata, "dimension_names", None)
     axes = "".join(map(_axis, stated or attributes.get("_ARRAY_DIMENSIONS") or attributes.get("axes") or ()))
-    named = len(axes) == array.ndim and axes.strip("?")
-    level = Level(ZarrArray.of(place, array), element_steps(attributes))
-    return Image([level], axes if named else assumed_axes(array.shape, level.steps))
+    return plain_image(ZarrArray.of(place, array), attributes, axes)
 
 
 def _axis(stated: Any) -> str:
