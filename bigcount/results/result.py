@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bigcount.errors import BigcountError
+from bigcount.errors import BigcountError, for_caller
 from bigcount.io.output import COUNTS, FORMAT_VERSION, LABELS, REGIONS, SUMMARY, TABLES, OutputFolder
 from bigcount.io.remote import is_url
 from bigcount.io.tables import Columns, read_parts, read_written_sheet
@@ -83,7 +83,7 @@ class Result:
     @property
     def warnings(self) -> list[str]:
         """Why the count may be wrong, each with a remedy. It is empty where no doubt was found."""
-        return list(self.summary.get("warnings", ()))
+        return [for_caller(warning) for warning in self.summary.get("warnings", ())]
 
     @functools.cached_property
     def nuclei(self) -> pd.DataFrame:

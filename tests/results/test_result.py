@@ -53,7 +53,8 @@ def test_load_gives_what_count_returned(count, tmp_path, table, threshold, spaci
     )
     loaded = bigcount.load(tmp_path)
     assert (loaded.count, loaded.path) == (found, result.path)
-    assert found or loaded.warnings
+    assert found or "threshold=" in loaded.warnings[-1]
+    assert found or "--threshold" in loaded.summary["warnings"][-1]
     assert_same(loaded, result)
     assert loaded.nuclei.mean_intensity_1.isna().all()
     pd.testing.assert_frame_equal(loaded.regions, result.regions, check_exact=True)
