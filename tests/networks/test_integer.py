@@ -9,7 +9,7 @@ from bigcount.counting.lighting import Lighting
 from bigcount.geometry import Box
 from bigcount.networks import torch_runtime
 from bigcount.networks.counting_gan import load_generator, unfold
-from bigcount.networks.model import HEADS, OUTPUT_ZERO, in_cells, load_model
+from bigcount.networks.model import HEADS, LARGEST_WEIGHT, OUTPUT_ZERO, in_cells, load_model
 from bigcount.networks.torch_runtime import Held, IntegerGenerator, Layer
 from bigcount.synthetic.scene import simulate
 
@@ -53,7 +53,7 @@ def test_every_kernel_gives_the_same_bytes(device, image, monkeypatch):
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_weights_and_bytes_do_not_saturate(sign):
-    weights = torch.full((16, 40, 3, 3, 3), sign * integer.LARGEST_WEIGHT, dtype=torch.int8)
+    weights = torch.full((16, 40, 3, 3, 3), sign * LARGEST_WEIGHT, dtype=torch.int8)
     offsets = torch.full((16,), 100 - sign * 64 * 255 * 40 * 27, dtype=torch.int32)
     cells = torch.full((3, 3, 3, 40), 255, dtype=torch.uint8)
     assert Layer(weights, torch.full((16,), 2.0**-10), offsets + 100 * 2**10)(cells).unique().item() == 100
