@@ -102,6 +102,10 @@ class Box:
         """Move the box by (z, y, x) voxels."""
         return Box.spanning((a + step, b + step) for (a, b), step in zip(self.spans, by, strict=True))
 
+    def scale(self, side: int) -> Box:
+        """Turn a box of cells, each ``side`` voxels wide, into one of voxels."""
+        return Box(as_shape(a * side for a in self.start), as_shape(b * side for b in self.stop))
+
     def intersect(self, other: Box) -> Box:
         """Return the voxels that both boxes hold. Its ``size`` is 0 if they do not meet."""
         return Box(as_shape(map(max, self.start, other.start)), as_shape(map(min, self.stop, other.stop)))

@@ -75,17 +75,11 @@ def regrid(voxels: NDArray[Any], shape: Shape, blanks: tuple[float, ...] = ()) -
 
 def read_resampled(backend: Backend, read: Reader, grid: Resampling, box: Box) -> Array:
     """Return a box of the model's grid as float32. Missing voxels are left out of each mean, or give ``-inf``."""
-    image = backend.xp.empty(box.shape, np.float32)
-    for part, values in resampled_slabs(backend, read, grid, box):
-        image[part.within(box)] = values
-    return image
-
-
-def resampled_slabs(backend: Backend, read: Reader, grid: Resampling, box: Box) -> Iterator[tuple[Box, Array]]:
-    """Yield what ``read_resampled`` returns in runs of planes, which on a CPU are small enough to stay in the cache."""
     xp, (positions, weights) = backend.xp, grid.taps(0, box)
     arriving = _resample_planes(backend, read, grid, box)
     held: list[_Planes] = []
+    result = xp.empty(box.shape, np.float32)
+    # On a CPU, these runs of planes are small enough to stay in the cache.
     for part in slabs(box, 2 * backend.batch_voxels / max(grid.step[0], 1)):
         own = part.within(box)[0]
         while not held or held[-1].stop <= positions[-1, own][-1]:
@@ -97,11 +91,12 @@ def resampled_slabs(backend: Backend, read: Reader, grid: Resampling, box: Box) 
             missing = [xp.zeros_like(planes.values) if planes.missing is None else planes.missing for planes in held]
             present = 1 - mix(xp.concatenate(missing))
             image = xp.where(present > 1e-3, image / xp.maximum(present, 1e-3), -xp.inf)
-        yield part, image
+        result[part.within(box)] = image
+    return result
 
 
 def reading_bytes(grid: Resampling, box: Box, itemsize: int) -> int:
-    """Return the most that ``resampled_slabs`` holds. Two slabs overlap, and floats may need a mask."""
+    """Return the most bytes that ``read_resampled`` adds to its result: two slabs, and perhaps a mask of floats."""
     source = grid.source(box)
     held = min(source.size, 2 * max(_SLAB_VOXELS, math.prod(source.shape[1:])))
     planes = 4 * math.ceil(grid.step[0]) * math.prod(box.shape[1:]) + 4 * math.prod(source.shape[1:])

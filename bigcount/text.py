@@ -1,7 +1,5 @@
 """What people read: sizes, names and lists, and the progress of a step."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PureWindowsPath
 from typing import Any, Self, TypeVar

@@ -26,6 +26,7 @@ from bigcount.results.result import Result
 from bigcount.text import Progress
 
 Folder = str | os.PathLike[str]
+Unstarted = contextlib.AbstractContextManager[Runner]  #: a cluster, which starts when it is entered
 Function = TypeVar("Function", bound=Callable[..., Any])
 logger = logging.getLogger("bigcount")
 
@@ -178,7 +179,7 @@ def forecast(*sources: Any, **options: Any) -> dict[str, Any]:
     volumes, checked, cluster, folder = _open(sources, **options)
     if not any(isinstance(volume, Volume) for volume in volumes):
         require_opened(volumes[0])
-    with _started(cluster, checked) as runner:
+    with cluster as runner:
         return forecast_volumes(runner, volumes, checked, folder)
 
 
@@ -192,7 +193,7 @@ def count_one_or_all(*sources: Any, **options: Any) -> Result | Batch:
 
 def _open(
     sources: Sequence[Any], out: Folder | None = None, **keywords: Any
-) -> tuple[list[Volume | Failure], Options, Cluster, OutputFolder | None]:
+) -> tuple[list[Volume | Failure], Options, Unstarted, OutputFolder | None]:
     """Open the volumes, and make every check that needs no worker."""
     inspect.signature(count).bind(sources, **keywords)  # which refuses an unknown keyword as Python would
 
@@ -205,23 +206,20 @@ def _open(
     if folder := None if out is None else OutputFolder(local_path(out)):
         inputs = {volume.path for volume in volumes if isinstance(volume, Volume)}
         folder.check(*inputs, options.atlas.labels.path if options.atlas else None)
-    return volumes, options, cluster, folder
+    preload = "bigcount.networks.torch_runtime" if options.model else None
+    return volumes, options, cluster.start(preload=preload), folder
 
 
-def _count_one(found: Volume | Failure, options: Options, cluster: Cluster, folder: OutputFolder | None) -> Result:
+def _count_one(found: Volume | Failure, options: Options, cluster: Unstarted, folder: OutputFolder | None) -> Result:
     volume = require_opened(found)
     if folder and (table := folder.path.parent / COUNTS).is_file():
         logger.warning("%s will not show this count until its batch is run again.", table)
-    with _started(cluster, options) as runner:
+    with cluster as runner:
         return count_volume(runner, volume, options, folder)
 
 
 def _count_many(
-    volumes: list[Volume | Failure], options: Options, cluster: Cluster, folder: OutputFolder | None
+    volumes: list[Volume | Failure], options: Options, cluster: Unstarted, folder: OutputFolder | None
 ) -> Batch:
-    with _started(cluster, options) as runner:
+    with cluster as runner:
         return count_batch(runner, volumes, options, folder)
-
-
-def _started(cluster: Cluster, options: Options) -> contextlib.AbstractContextManager[Runner]:
-    return cluster.start(preload="bigcount.networks.torch_runtime" if options.model else None)

@@ -22,6 +22,7 @@ from bigcount.geometry import Box, Shape, as_shape
 from bigcount.measuring.labels import FIRST_CORE
 
 _CORNERS = np.indices((2, 2, 2)).reshape(3, 8)
+_BATCH = 2**19  # cores and vertices
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class BlockCores:
     cores: Cores
     seam_vertices: NDArray[np.int64]  #: (m,): the cores' vertices on another block, by flat index in ``vertex_grid``
     seam_cores: NDArray[np.int32]  #: (m,): the row of ``cores`` that each belongs to
-    map: NDArray[np.uint32] | None = None  #: for labels, as ``measuring.growth`` describes it
+    map: NDArray[np.uint32] | None = None  #: for labels, as ``measuring.labels`` describes it
 
     @property
     def size(self) -> int:
@@ -93,6 +94,7 @@ class BlockCores:
         return cls(Cores(arrays["sums"], arrays["peaks"]), arrays["seam_vertices"], arrays["seam_cores"])
 
 
+_Held = tuple[BlockCores, NDArray[np.intp]]  # with the site of each vertex
 NO_BLOCK_CORES = BlockCores(
     Cores(np.empty((0, 5), np.int64), np.empty(0, np.uint8)), np.empty(0, np.int64), np.empty(0, np.int32)
 )
@@ -154,15 +156,6 @@ def _on_seam(position: list[Array], block: Box, shape: Shape, *, extent: int) ->
     return z | y | x
 
 
-def drop_specks(found: BlockCores, least: int) -> BlockCores:
-    """Drop the cores of under ``least`` voxels that no other block can add to, so that noise cannot fill the merge."""
-    return found.select((found.cores.sizes >= least) | found.on_seams())
-
-
-_BATCH = 2**19  # cores and vertices
-_Held = tuple[BlockCores, NDArray[np.intp]]  # with the site of each vertex
-
-
 def merge_seams(
     blocks: Iterable[tuple[Box, BlockCores]], tiling: Tiling, part_ids: PartIds | None = None, batch: int = _BATCH
 ) -> Iterator[Cores]:
@@ -181,13 +174,11 @@ def merge_seams(
         awaited[*(slice(at, at + 3) for at in first)] -= 1
         if found.size:
             if part_ids:
-                found = replace(
-                    found, cores=replace(found.cores, names=part_ids.name(first // 2, len(found.cores.peaks)))
-                )
-            vertices = zip(
-                np.unravel_index(found.seam_vertices, vertex_grid(tiling.shape)), box.spans, first, strict=True
-            )
-            sites = [at + (vertex > start) + (vertex == stop) for vertex, (start, stop), at in vertices]
+                names = part_ids.name(first // 2, len(found.cores.peaks))
+                found = replace(found, cores=replace(found.cores, names=names))
+            vertices = np.unravel_index(found.seam_vertices, vertex_grid(tiling.shape))
+            axes = zip(vertices, box.spans, first, strict=True)
+            sites = [at + (vertex > start) + (vertex == stop) for vertex, (start, stop), at in axes]
             held.append((found, np.ravel_multi_index(sites, awaited.shape)))
             arrived += found.size
         # Waiting for more than the front holds keeps the cost of carrying it in proportion.

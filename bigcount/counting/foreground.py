@@ -75,7 +75,7 @@ def bounding_boxes(backend: Backend, mask: Array, margin: int) -> list[Box]:
     for axis in range(3):
         cells = cells.reshape(*cells.shape[:axis], -1, _BOX_CELL, *cells.shape[axis + 1 :]).any(axis=axis + 1)
     boxes = _cheapest(backend.to_host(cells), Box.of(cells.shape), margin)
-    return [_in_voxels(box).intersect(Box.of(mask.shape)) for box in boxes]
+    return [box.scale(_BOX_CELL).intersect(Box.of(mask.shape)) for box in boxes]
 
 
 def _cheapest(cells: NDArray[np.bool_], box: Box, margin: int) -> list[Box]:
@@ -84,7 +84,7 @@ def _cheapest(cells: NDArray[np.bool_], box: Box, margin: int) -> list[Box]:
     if not len(places):
         return []
     box = Box.spanning(zip(places.min(axis=0), places.max(axis=0) + 1, strict=True))
-    if len(places) >= _FULL * box.size or _in_voxels(box).size < _START_VOXELS:
+    if len(places) >= _FULL * box.size or box.scale(_BOX_CELL).size < _START_VOXELS:
         return [box]
     axis = int(np.argmax(box.shape))
     start, stop = box.spans[axis]
@@ -92,8 +92,4 @@ def _cheapest(cells: NDArray[np.bool_], box: Box, margin: int) -> list[Box]:
     at = start + 1 + np.lexsort((abs(np.linspace(-1, 1, len(marked))), marked))[0]
     halves = (Box.spanning([*box.spans[:axis], span, *box.spans[axis + 1 :]]) for span in ((start, at), (at, stop)))
     apart = [part for half in halves for part in _cheapest(cells, half, margin)]
-    return min([box], apart, key=lambda boxes: sum(_in_voxels(b).grow(margin).size + _START_VOXELS for b in boxes))
-
-
-def _in_voxels(box: Box) -> Box:
-    return Box.spanning(np.multiply(box.spans, _BOX_CELL))
+    return min([box], apart, key=lambda cut: sum(b.scale(_BOX_CELL).grow(margin).size + _START_VOXELS for b in cut))

@@ -3,8 +3,8 @@
 The image is averaged over cells about half a nucleus wide. The darkest cell nearby is the *ground* of a place, and
 its *span* runs from there to the brightest. Both follow from the voxels within ``REACH``, so no block can change them.
 
-The generator bears those that are fainter than the nuclei. In glowing tissue they are far deeper, and are removed:
-a line of voxels whose ground lies in a narrow valley among its neighbours' is raised to their level.
+The generator tolerates stripes that are fainter than the nuclei. In glowing tissue they are far deeper, and are
+removed: a line of voxels whose ground lies in a narrow valley among its neighbours' is raised to their level.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _WIDEST = 6  # contrasts in a span
 _MISSING = np.float32("-inf")
 _KNEE = 0.9  # the height that takes half of the bytes above the ground; brighter things are compressed
 
-_LENGTH, _VALLEY = 96, 9  # voxels: of a piece of a line that shares one ground, and of a valley
+_LENGTH, _VALLEY = 96, 9  # voxels: of a piece of a line that shares one ground, and of the valley that a stripe makes
 _WINDOWS = 8
 _SMOOTHER = 0.04  # the share of the roughness that removing stripes must remove
 _SHORTEST = 32  # voxels; in a shorter line, a nucleus could pass for the ground
@@ -66,7 +66,7 @@ class Lighting:
         return cls(_smooth(backend, ground) / weight, _smooth(backend, top - ground) / weight, means, (ground, top))
 
     def relief(self, backend: Backend) -> Array:
-        """Return how far each cell lies above its neighbours along every axis. Edges, ramps and sheets do not."""
+        """Return each known cell's height over its neighbours along every axis: none at edges, ramps and sheets."""
         # Along an axis of one or two cells, each cell is its own median.
         medians = [_median(backend, self.means, axis) for axis, cells in enumerate(self.means.shape) if cells > 2]
         level = functools.reduce(backend.xp.maximum, medians or [self.ground])

@@ -1,7 +1,5 @@
 """Run a generator over a block of the model's grid."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -9,7 +7,7 @@ import numpy as np
 
 from bigcount.backend import Array, Backend
 from bigcount.counting.cores import BlockCores, Cores, find_cores
-from bigcount.counting.lighting import REACH, Lighting
+from bigcount.counting.lighting import Lighting
 from bigcount.geometry import Box, Shape
 from bigcount.networks.model import CELL, HEADS, OUTPUT_ZERO, Intensity, Model, ModelConfig, in_cells
 
@@ -24,12 +22,6 @@ _VOTE_PARTS = round(1 / HEADS["votes"].step)  # of a voxel
 def level_of(threshold: float) -> int:
     """Return the byte above which a distance map exceeds ``threshold``."""
     return int(np.clip(np.searchsorted(DISTANCES, threshold) - 1, 0, 254))
-
-
-def seen_from(block: Box, model: Model, shape: Shape) -> Box:
-    """Return the voxels of the model's grid that can affect a block."""
-    halo = model.config.halo + (CELL + REACH if model.config.votes else 0)
-    return block.grow(halo).snap((CELL,) * 3).intersect(Box.of(shape))
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +95,7 @@ def predict(
     heads = {name: xp.zeros((*cells.shape, HEADS[name].width), np.uint8) for name in names}
     distance = xp.zeros(block.shape, np.uint8)
     for part in [block] if parts is None else parts:
-        around = part.grow(CELL).intersect(seen)  # whose votes part its cores
+        around = part.grow(CELL).intersect(seen)  # the neighbours' votes separate touching cores
         needed = around.grow(model.config.halo).intersect(seen)
         scaled = lighting.to_bytes(backend, image, contrast, needed.shift(np.negative(seen.start)))
         drawn = torch_runtime.run_integers(backend, model, scaled, needed, around, shape, names)

@@ -4,8 +4,6 @@ The shipped generator votes. The other two draw a distance map and no more: the 
 of format 1. Those see the image on one intensity scale, and count in floats.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping
 from dataclasses import asdict

@@ -27,11 +27,12 @@ from bigcount.io.output import replacing
 if TYPE_CHECKING:
     from torch import Tensor
 
-LARGEST_WEIGHT = 64  #: of the integer layers
+LARGEST_WEIGHT = 64  #: the greatest magnitude of a weight in the integer layers
 CELL = 4  #: voxels along each side of a cell
 
 #: The image's byte that the first layer takes for 0, and the bytes in its unit.
 INPUT_ZERO = INPUT_UNIT = 64
+OUTPUT_ZERO = 128  #: the byte of a head that stands for 0
 
 SHIPPED = Path(__file__).with_name("counter.safetensors")
 FORMAT_VERSION = 2
@@ -71,27 +72,12 @@ class Head(NamedTuple):
         return self.samples**3 * self.channels
 
 
-OUTPUT_ZERO = 128
-
 HEADS = {
     "distance": Head(4, 1, 1 / 32, start=-3),  # the logit of the distance map
     "inside": Head(4, 1, 1 / 16, start=-1.5),  # the logit of lying in a nucleus, as large as it looks
     "votes": Head(2, 3, 1 / 8, gain=4),  # the way to that nucleus's centre, in voxels
     "sizes": Head(1, 3, 1 / 64),  # the logarithm of its extents, over the model's diameter
 }
-
-
-def layers_of(width: int, last_width: int) -> list[LayerShape]:
-    """List the layers of a voting generator. The first sees each cell with half a cell around it."""
-    quarter = max(width // 4, 1)
-    return [
-        LayerShape((0,), 5 * quarter, 2),
-        LayerShape((1,), 4 * quarter, 3),
-        LayerShape((2,), 3 * quarter, 3),
-        LayerShape((3,), 3 * quarter, 3, dilation=2),
-        LayerShape((4,), 3 * quarter, 3),
-        LayerShape((1, 2, 3, 5), last_width, 1),
-    ]
 
 
 def input_widths(layers: list[LayerShape]) -> list[int]:
@@ -109,11 +95,6 @@ def integer_layers(layers: list[LayerShape]) -> dict[str, tuple[LayerShape, int]
 def in_cells(box: Box) -> Box:
     """Return a box of whole cells, with the cell as its unit."""
     return Box(as_shape(at // CELL for at in box.start), as_shape(at // CELL for at in box.stop))
-
-
-def in_voxels(cells: Box) -> Box:
-    """Return a box of cells with the voxel as its unit."""
-    return Box(as_shape(at * CELL for at in cells.start), as_shape(at * CELL for at in cells.stop))
 
 
 @dataclass(frozen=True)
@@ -146,8 +127,16 @@ class ModelConfig:
 
     @property
     def layers(self) -> list[LayerShape]:
-        """The layers of a generator that votes."""
-        return layers_of(self.fine, self.coarse)
+        """The layers of a generator that votes. The first sees each cell with half a cell around it."""
+        quarter = max(self.fine // 4, 1)
+        return [
+            LayerShape((0,), 5 * quarter, 2),
+            LayerShape((1,), 4 * quarter, 3),
+            LayerShape((2,), 3 * quarter, 3),
+            LayerShape((3,), 3 * quarter, 3, dilation=2),
+            LayerShape((4,), 3 * quarter, 3),
+            LayerShape((1, 2, 3, 5), self.coarse, 1),
+        ]
 
     @property
     def halo(self) -> int:

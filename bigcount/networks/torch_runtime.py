@@ -16,7 +16,7 @@ import contextlib
 import functools
 import math
 import platform
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -41,7 +41,6 @@ from bigcount.networks.model import (
     LayerShape,
     Model,
     in_cells,
-    in_voxels,
     integer_layers,
 )
 
@@ -62,7 +61,7 @@ def run_integers(
     """
     with _running_on(backend):
         voxels = from_dlpack(image)
-        drawn = _integers_on(model, voxels.device)(Held(voxels, held), box, shape, ["distance", *heads])
+        drawn = _network_on(model, voxels.device)(Held(voxels, held), box, shape, ["distance", *heads])
         drawn["distance"] = parted_distance(drawn["distance"], drawn["votes"], drawn["sizes"])
         return {name: backend.xp.from_dlpack(values) for name, values in drawn.items()}
 
@@ -81,7 +80,7 @@ def run_floats(
         for tile in tiles:
             with_halo, part = tile.grow(model.config.halo), tile.intersect(block)
             voxels = scaled.cut(with_halo).contiguous()
-            logits = _floats_on(model, voxels.device)(voxels[None])["distance"][0, *part.within(tile), 0]
+            logits = _network_on(model, voxels.device)(voxels[None])["distance"][0, ..., 0][part.within(tile)]
             levels = logits.div_(HEADS["distance"].step).add_(OUTPUT_ZERO).round_().clamp_(0, 255)
             if (too_bright := voxels > SATURATED).any():
                 levels.masked_fill_(_glare(too_bright, model.config.diameter)[part.within(with_halo)], 0)
@@ -127,19 +126,21 @@ def _running_on(backend: Backend) -> Iterator[None]:
         raise MemoryError from error
 
 
-@functools.lru_cache(maxsize=2)
-def _integers_on(model: Model, device: torch.device) -> IntegerGenerator:
-    network = IntegerGenerator.of(model).to(device)
-    _make_deterministic(device)
-    return network
-
-
-@functools.lru_cache(maxsize=2)
-def _floats_on(model: Model, device: torch.device) -> DistanceGenerator:
-    generator = load_generator(model)
-    assert isinstance(generator, DistanceGenerator)
-    network = generator.for_tiles().to(device)
-    _make_deterministic(device)
+@functools.lru_cache(maxsize=4)
+def _network_on(model: Model, device: torch.device) -> Callable[..., dict[str, Tensor]]:
+    """Return a model's generator on a device: in integers if it votes, and otherwise in floats, for tiles."""
+    network: IntegerGenerator | DistanceGenerator
+    if model.config.votes:
+        network = IntegerGenerator.of(model).to(device)
+    else:
+        generator = load_generator(model)
+        assert isinstance(generator, DistanceGenerator)
+        network = generator.for_tiles().to(device)
+    if device.type == "cuda":
+        # Left to choose by timing, cuDNN may pick another algorithm in each worker.
+        torch.backends.cudnn.benchmark = False
+        torch.backends.cudnn.deterministic = True
+        torch.cuda.synchronize()  # other threads use the weights on other streams
     return network
 
 
@@ -157,14 +158,6 @@ def _glare(saturated: Tensor, diameter: float) -> Tensor:
     reach = round(0.8 * diameter)
     wide = 1 - dilate((~saturated).float()[None], (0, reach, reach))
     return dilate(wide, (2, reach, reach))[0] > 0
-
-
-def _make_deterministic(device: torch.device) -> None:
-    if device.type == "cuda":
-        # Left to choose by timing, cuDNN may pick another algorithm in each worker.
-        torch.backends.cudnn.benchmark = False
-        torch.backends.cudnn.deterministic = True
-        torch.cuda.synchronize()  # other threads use the weights on other streams
 
 
 @dataclass(frozen=True, eq=False)
@@ -268,7 +261,7 @@ class IntegerGenerator:
         for number, layer in enumerate(self.shapes, 1):
             wanted = cells.grow(sum(later.reach for later in self.shapes[number:])).intersect(volume)
             if number == 1:
-                source = fold_bytes(image.cut(in_voxels(wanted).grow(CELL // 2)))
+                source = fold_bytes(image.cut(wanted.scale(CELL).grow(CELL // 2)))
             else:
                 source = torch.cat([results[each - 1].cut(wanted.grow(layer.reach)) for each in layer.sources], -1)
             results.append(Held(self.layers[str(number)](source), wanted))

@@ -1,8 +1,8 @@
 """Measure, on a small sample of a volume, all that a count must know before its first block.
 
 ``survey`` finds where to look, and ``detections`` tries the generator there. From those, ``diameter`` and ``contrast``
-tell how large and how bright the nuclei are, and ``verdict`` why the count may be wrong. ``threshold`` serves the
-baselines.
+tell how large and how bright the nuclei are, and ``verdict`` why the count may be wrong. The baselines need only
+``survey``.
 """
 
 from __future__ import annotations

@@ -3,15 +3,13 @@
 The windows and their order follow from the volume's shape and the nucleus size alone, never from chunks or blocks.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,12 +18,14 @@ from scipy import ndimage
 
 from bigcount.backend import is_usable
 from bigcount.blockwise.run import Runner
+from bigcount.counting.calibration import Calibration
 from bigcount.geometry import Box, Lengths, Reader, Shape, as_shape
 from bigcount.io.volume import Volume
 from bigcount.networks.model import Intensity
 from bigcount.text import Bar, Progress
 
 USUAL_DIAMETER = (8, 12, 12)  # voxels; a survey at this size also meets far smaller and larger nuclei
+_SMALLEST = (3, 3, 3)  # voxels; about the least object, sought where no diameter is given and the usual finds none
 _FIRST_ROUND, _LARGEST_ROUND = 32, 4096  # windows
 _ENOUGH_SPOTS, _MOST_SPOTS = 64, 4096
 _ENOUGH_WINDOWS = 1024  # for a sample that has met any clear spot
@@ -34,6 +34,7 @@ _TASK_VOXELS = 2**24
 
 Seen = TypeVar("Seen")
 Inspect = Callable[[NDArray[Any], Box], Seen]  # takes a window's voxels and its place
+Reads = dict[Box, list[Box]]  # a box to read, and the windows in it
 
 #: Its voxel, its height over its surroundings, and their level. A spot ``stands_out`` from white noise, and one that
 #: ``is_clear`` also from filtered noise.
@@ -45,10 +46,7 @@ _BINS_ACROSS = 4.5  # a window is binned until a nucleus is about this wide
 _SMOOTHING, _WIDEST = 0.18, 2.5  # diameters
 _CLEAR, _BEYOND_DOUBT = 12, 50  # σ of the noise in the smoothed image
 _MOST_IN_WINDOW, _MOST_PLACES = 8, 64
-
-_LEAST_RISE = 0.1  # of the way from the ground to the nuclei
-
-
+_LEAST_RISE = 0.1  # of a threshold, as a share of the way from the background to the nuclei
 logger = logging.getLogger("bigcount")
 
 
@@ -122,9 +120,6 @@ def _rounds(shape: Shape, diameter: Lengths) -> Iterator[list[Box]]:
         stops = np.where(cells == grid - 1, shape, (cells + 1) * sides)
         yield [Box(as_shape(start), as_shape(stop)) for start, stop in zip(cells * sides, stops, strict=True)]
         done += size
-
-
-Reads = dict[Box, list[Box]]  # a box to read, and the windows in it
 
 
 def _tasks(boxes: list[Box], chunks: Shape, slots: int) -> Iterator[tuple[Reads, list[Box]]]:
@@ -213,28 +208,30 @@ def _bin(voxels: NDArray[Any], bins: NDArray[np.intp]) -> NDArray[np.float64]:
     return np.asarray(voxels / bins.prod())
 
 
-@dataclass(frozen=True)
-class IntensityStats:
-    """The intensities in and around nuclei, in the units of the input."""
+def calibrate_baseline(
+    runner: Runner,
+    volume: Volume,
+    given: Calibration,
+    sample: Callable[[float], list[NDArray[Any]]],
+    progress: Progress,
+) -> Calibration:
+    """Add the intensities of the survey's clear spots to what is ``given``, and a threshold unless it has one.
 
-    background: float  #: around the nuclei in the darkest places. What is darker still is margin or medium.
-    local_background: float  #: around a typical nucleus
-    peak: float  #: at a typical nucleus's top
-
-    @property
-    def intensity(self) -> Intensity:
-        """The background and the peak, as the summary gives them."""
-        return Intensity(self.background, self.peak)
-
-
-def find_intensities(runner: Runner, volume: Volume, diameter: Lengths, *, progress: Progress) -> IntensityStats | None:
-    """Return the intensities of the survey's clear spots, or None if nothing stands out from the noise."""
-    with Bar(progress, "Sampling intensities", unit=" windows") as bar:
-        spots = next(survey(runner, volume, diameter, bar.advance), None)
-    if spots is None or not len(spots := spots[spots["is_clear"]]):
-        return None
-    floor, contrast = (weighted_quantile(spots[name], 0.5, spots["contrast"]) for name in ("ground", "contrast"))
-    return IntensityStats(float(np.quantile(spots["ground"], 0.01)), floor, floor + contrast)
+    ``sample`` takes the background, and returns the values for Otsu's threshold.
+    """
+    for diameter in [given.diameter_voxels] if given.diameter_voxels else [USUAL_DIAMETER, _SMALLEST]:
+        with Bar(progress, "Sampling intensities", unit=" windows") as bar:
+            spots = next(survey(runner, volume, diameter, bar.advance), None)
+        if spots is not None and len(spots := spots[spots["is_clear"]]):
+            break
+    else:
+        return replace(given, has_nuclei=False)
+    ground, contrast = (weighted_quantile(spots[name], 0.5, spots["contrast"]) for name in ("ground", "contrast"))
+    # The background is that of the nuclei in the darkest places. What is darker still is margin or medium.
+    intensity = Intensity(float(np.quantile(spots["ground"], 0.01)), ground + contrast)
+    if (threshold := given.threshold) is None:
+        threshold = _default_threshold(sample(intensity.background), intensity, ground)
+    return replace(given, threshold=threshold, intensity=intensity, contrast=intensity.nucleus - ground)
 
 
 def otsu(values: NDArray[Any]) -> float | None:
@@ -255,17 +252,18 @@ def otsu(values: NDArray[Any]) -> float | None:
     return float(levels[variance.argmax() + 1])
 
 
-def default_threshold(sample: list[NDArray[Any]], levels: IntensityStats) -> float:
-    """Return Otsu's threshold of ``sample``, unless it lies in the background.
+def _default_threshold(sample: list[NDArray[Any]], intensity: Intensity, ground: float) -> float:
+    """Return Otsu's threshold of ``sample``, or else half of a nucleus's height over its ``ground``.
 
     Otsu's method needs two classes of comparable weight. Where nuclei are rare it cuts the noise in half, and
     beside a wide margin it parts the margin from the rest.
     """
     threshold = otsu(np.concatenate([values.ravel() for values in sample]))
-    if threshold is not None and threshold >= levels.background + _LEAST_RISE * (levels.peak - levels.background):
+    least = intensity.background + _LEAST_RISE * (intensity.nucleus - intensity.background)
+    if threshold is not None and threshold >= least:
         logger.info("Threshold %.6g (Otsu's)", threshold)
         return threshold
-    threshold = (levels.local_background + levels.peak) / 2
+    threshold = (ground + intensity.nucleus) / 2
     logger.info("Threshold %.6g (half a nucleus's height, since Otsu's lies in the background)", threshold)
     return threshold
 

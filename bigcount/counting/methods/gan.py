@@ -20,9 +20,9 @@ from bigcount.counting.calibration.diameter import refine
 from bigcount.counting.calibration.verdict import judge
 from bigcount.counting.cores import NO_BLOCK_CORES, BlockCores, Cores
 from bigcount.counting.foreground import ForegroundMask, bounding_boxes
-from bigcount.counting.lighting import Lighting, Stripes
+from bigcount.counting.lighting import REACH, Lighting, Stripes
 from bigcount.counting.methods import Method
-from bigcount.counting.predict import LEVELS, Prediction, level_of, nuclei_among, predict, predict_in_floats, seen_from
+from bigcount.counting.predict import LEVELS, Prediction, level_of, nuclei_among, predict, predict_in_floats
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, Lengths, Reader, Shape, reader_of
 from bigcount.io.volume import Volume
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 _BY_VOTES = LabelGrowth(OUTPUT_ZERO, 4, follows_votes=True)
 # Without votes: labels that end at this level of the widened map have the volume of simulated nuclei.
-_SURFACE, _REACH = 37, 0.5  # of 255; and the most diameters from a core
+_SURFACE, _FARTHEST = 37, 0.5  # of 255; and the most diameters from a core
 _FAR_OUTSIDE = OUTPUT_ZERO // 2  # a byte of the map of what lies inside nuclei
 _LAYER_BYTES, _CORE_BYTES = 12, 18  # for each voxel: while the generator runs, and while cores are found
 _USUAL_THRESHOLD = 0.4
@@ -118,7 +118,7 @@ class Gan(Method):
     @property
     def growth(self) -> LabelGrowth:
         config = self.model.config
-        return _BY_VOTES if config.votes else LabelGrowth(_SURFACE, _REACH * config.diameter, is_widened=True)
+        return _BY_VOTES if config.votes else LabelGrowth(_SURFACE, _FARTHEST * config.diameter, is_widened=True)
 
     def source(self, block: Box) -> Box:
         return self.stripes.source(self._input(block))
@@ -173,9 +173,8 @@ class Gan(Method):
         if wanted is False:
             return None
         # On average, a layer computes half of the halo.
-        boxes = (
-            [Box.of(block.shape)] if wanted is True else bounding_boxes(backend, wanted, self.model.config.halo // 2)
-        )
+        margin = self.model.config.halo // 2
+        boxes = [Box.of(block.shape)] if wanted is True else bounding_boxes(backend, wanted, margin)
         parts = [box.shift(block.start) for box in boxes]
         if self.model.config.votes:
             lighting, shape = Lighting.of(backend, image).limited(backend, self.contrast), self.grid.model_shape
@@ -205,12 +204,13 @@ class Gan(Method):
 
     def _seen(self, block: Box) -> Box:
         """Return a block with its halo, on the model's grid."""
-        seen = seen_from(block, self.model, self.grid.model_shape)
+        halo = self.model.config.halo + (CELL + REACH if self.model.config.votes else 0)
+        seen = block.grow(halo).snap((CELL,) * 3).intersect(Box.of(self.grid.model_shape))
         return seen.hull(self.foreground.source(block)).snap((CELL,) * 3) if self._resamples_first else seen
 
 
 def _body(backend: Backend, prediction: Prediction) -> Array:
-    """Return a block's map as ``measuring.growth`` describes it, without its cores."""
+    """Return a block's map as ``measuring.labels`` describes it, without its cores."""
     xp = backend.xp
     if not prediction.heads:
         return xp.asarray(LEVELS)[prediction.distance]

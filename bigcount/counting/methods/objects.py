@@ -14,8 +14,8 @@ from bigcount.backend import Backend, is_usable
 from bigcount.blockwise.run import Runner
 from bigcount.counting.calibration import Calibration
 from bigcount.counting.calibration.detections import Sampler
-from bigcount.counting.calibration.survey import USUAL_DIAMETER, default_threshold, find_intensities, sample_windows
-from bigcount.counting.cores import BlockCores, Cores, drop_specks, find_cores
+from bigcount.counting.calibration.survey import calibrate_baseline, sample_windows
+from bigcount.counting.cores import BlockCores, Cores, find_cores
 from bigcount.counting.methods import Method
 from bigcount.geometry import Box, Lengths, Reader, Shape
 from bigcount.io.volume import Volume
@@ -27,9 +27,7 @@ if TYPE_CHECKING:
     from bigcount.counting.options import Options
 
 _LEAST_VOXELS = 10
-_SMALLEST = (3, 3, 3)  # about the least object
 _INSIDE, _ON_FACE = 1, 2
-_TILE, _USUAL_BLOCK = (16, 16, 16), (128, 256, 256)
 _OTSU_WINDOWS = 128  # of the smallest size, 32³ voxels
 _WARNING = (
     "--method objects counts touching nuclei as one, and leaves out all that touch a face; in tissue, use the default "
@@ -50,6 +48,9 @@ class Objects(Method):
         has_scores=False,
     )
     SAMPLED_CELL = 96, 24
+    tile = 16, 16, 16
+    usual_block = 128, 256, 256
+    growth = LabelGrowth(127, 0)
 
     @classmethod
     def calibrate(
@@ -58,31 +59,15 @@ class Objects(Method):
         given = Calibration(diameter, options.threshold, warnings=(_WARNING,))
         if options.threshold is not None:
             return given
-        # The diameter only tells the search for a default threshold what to look for.
-        sizes = [diameter] if diameter else [USUAL_DIAMETER, _SMALLEST]
-        found = (find_intensities(runner, volume, size, progress=options.progress) for size in sizes)
-        if not (levels := next(filter(None, found), None)):
-            return replace(given, has_nuclei=False)
-        threshold = default_threshold(sample_windows(runner, volume, (1, 1, 1), _OTSU_WINDOWS, _usable_values), levels)
-        return replace(
-            given, threshold=threshold, intensity=levels.intensity, contrast=levels.peak - levels.local_background
-        )
+
+        def sample(_: float) -> list[NDArray[Any]]:
+            return sample_windows(runner, volume, (1, 1, 1), _OTSU_WINDOWS, _usable_values)
+
+        return calibrate_baseline(runner, volume, given, sample, options.progress)
 
     @classmethod
     def fit(cls, shape: Shape, calibration: Calibration, options: Options) -> Self:
         return cls(Resampling(shape, shape), calibration.threshold or 0.0)
-
-    @property
-    def tile(self) -> Shape:
-        return _TILE
-
-    @property
-    def usual_block(self) -> Shape:
-        return _USUAL_BLOCK
-
-    @property
-    def growth(self) -> LabelGrowth:
-        return LabelGrowth(127, 0)
 
     def sweep(self, backend: Backend, block: Box, read: Reader, thresholds: list[float]) -> Iterator[BlockCores]:
         # An object may run through the whole volume, so one that leaves the block cannot be judged.
@@ -107,7 +92,8 @@ class Objects(Method):
         inside = Box.of(self.grid.input_shape).grow(-1).intersect(block).within(block)
         marks[inside] = mask[inside].astype(np.uint8) * _INSIDE
         found = find_cores(backend, marks, 0, block, self.grid.input_shape, marks if mapped else None)
-        return found if mapped else drop_specks(found, _LEAST_VOXELS)
+        # Specks that no other block can add to are dropped here, so that noise cannot fill the merge.
+        return found if mapped else found.select((found.cores.sizes >= _LEAST_VOXELS) | found.on_seams())
 
     def accept(self, batches: Iterable[Cores]) -> Iterator[Cores]:
         left_out = their_voxels = all_voxels = 0

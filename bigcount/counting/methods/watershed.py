@@ -21,13 +21,13 @@ from bigcount.blockwise.run import Runner
 from bigcount.blockwise.tiling import choose_tile
 from bigcount.counting.calibration import Calibration
 from bigcount.counting.calibration.detections import Sampler
-from bigcount.counting.calibration.survey import default_threshold, find_intensities, sample_windows
+from bigcount.counting.calibration.survey import calibrate_baseline, sample_windows
 from bigcount.counting.cores import NO_BLOCK_CORES, BlockCores, find_cores
 from bigcount.counting.methods import Method
 from bigcount.geometry import Box, Lengths, Reader, Shape, as_shape
 from bigcount.io.volume import Volume
 from bigcount.measuring.labels import LabelGrowth
-from bigcount.resample import Resampling, read_resampled, reading_bytes
+from bigcount.resample import Resampling, read_resampled, reading_bytes, regrid
 from bigcount.results.result import MethodInfo
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ class Watershed(Method):
         "nucleus, except for specks.",
     )
     SAMPLED_CELL = 48, 2
+    growth = LabelGrowth(127, _DIAMETER)
 
     background: float  #: the intensity around the nuclei
 
@@ -65,13 +66,12 @@ class Watershed(Method):
         cls, runner: Runner, volume: Volume, options: Options, diameter: Lengths | None, sampler: Callable[[], Sampler]
     ) -> Calibration:
         assert diameter
-        threshold = options.threshold
-        if not (levels := find_intensities(runner, volume, diameter, progress=options.progress)):
-            return Calibration(diameter, threshold, has_nuclei=False)
-        if threshold is None:
-            look = functools.partial(_filtered_values, diameter, levels.background)
-            threshold = default_threshold(sample_windows(runner, volume, diameter, _OTSU_WINDOWS, look), levels)
-        return Calibration(diameter, threshold, levels.intensity, levels.peak - levels.local_background)
+
+        def sample(background: float) -> list[NDArray[Any]]:
+            look = functools.partial(_filtered_values, diameter, background)
+            return sample_windows(runner, volume, diameter, _OTSU_WINDOWS, look)
+
+        return calibrate_baseline(runner, volume, Calibration(diameter, options.threshold), sample, options.progress)
 
     @classmethod
     def fit(cls, shape: Shape, calibration: Calibration, options: Options) -> Self:
@@ -83,10 +83,6 @@ class Watershed(Method):
     @property
     def tile(self) -> Shape:
         return choose_tile(self.grid.model_shape, self.grid.step, 1)
-
-    @property
-    def growth(self) -> LabelGrowth:
-        return LabelGrowth(127, _DIAMETER)
 
     def source(self, block: Box) -> Box:
         return self.grid.source(self._around(block, _HALO))
@@ -117,8 +113,7 @@ class Watershed(Method):
 
 def _filtered_values(diameter: Lengths, background: float, voxels: NDArray[Any], window: Box) -> NDArray[Any]:
     backend = get_backend("cpu")  # on every device, so that all of them arrive at one threshold
-    grid = Resampling.fit(window.shape, diameter, _DIAMETER)
-    image = read_resampled(backend, lambda box: voxels[box.slices], grid, Box.of(grid.model_shape))
+    image = regrid(voxels, Resampling.fit(window.shape, diameter, _DIAMETER).model_shape)
     return np.array(_filter(backend, image, background)[::2, ::2, ::2])
 
 
