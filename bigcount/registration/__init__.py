@@ -5,7 +5,7 @@
     sections, ordering    open the images, and put them in cutting order
     affine.pairwise       match each section with its neighbours and its reference
     affine.stack          place all sections in one frame, without drift
-    deformable.solve      minimise the paper's ``energy``: by labels in ``mrf``, and then by ``gauss_newton``
+    deformable.solve      minimise the paper's energy on a ``grid``: by labels in ``mrf``, then by ``gauss_newton``
     warp                  write the volume through the ``transforms``, which also map ``points``
     report                write the table, the summary and the page
 

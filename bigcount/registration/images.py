@@ -5,8 +5,6 @@ they scale with it. An affine is a 3 × 3 matrix that takes positions in the fra
 sampled. Filters act on the last two axes. Blurs are matrix products, which are quick on any device.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable
@@ -23,11 +21,11 @@ from bigcount.registration.transforms import Floats, scale_of
 _NOISE_SIGMA, _MEAN_SIGMA, _VARIANCE_SIGMA = 0.7, 3.0, 7.0  # in a level's pixels
 _SMALL = 1 / 40  # a radius, in sides of the image
 _FLAT = 0.15  # of an image's typical detail. Less is not amplified.
-_THUMBNAIL = 96
+_THUMBNAIL = 96  # pixels along the longer side, on which the tissue is found
+_BAND = 40  # rows of a blur's matrix that are applied at once
 
 #: Sums (channels, y, x) images onto a coarser grid.
 Pool = Callable[[Tensor], Tensor]
-_BAND = 40
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ class ImagePyramid:
         self.extent = np.array(section.shape, float)
         self.device = device
         self._finest = max(self.extent.max() / longest, 1)
-        grey = torch.tensor(section.grey(self._shape(self._finest)), device=device)
+        grey = torch.tensor(section.reduced(self._shape(self._finest)).mean(axis=0), device=device)
         some = grey.flatten()[:: grey.numel() // 2**16 + 1]
         low, high = some.quantile(some.new_tensor([0.001, 0.999])).tolist()
         if high == low:
@@ -85,7 +83,7 @@ class ImagePyramid:
                 tones.append(2 * grey * tones[-1] - tones[-2])
             smooth, reach = blur(grey, 1.0), round(max(grey.shape) * _SMALL)
             tones += [-sign * dilate(-dilate(sign * smooth, reach), reach) for sign in (1, -1)]
-            self._tones = {shape: _shrink(torch.stack(tones[1:]), shape)}
+            self._tones = {shape: _shrink(torch.stack(tones[1:]), shape)}  # only the last size is kept
         return self._tones[shape]
 
     def detail(self, step: float) -> Tensor:
@@ -140,9 +138,7 @@ class View:
 
     pyramid: ImagePyramid
     affine: Floats
-    deformation: Callable[[float], Tensor] | None = (
-        None  #: the displacement that it has already, on pixels of a given size
-    )
+    deformation: Callable[[float], Tensor] | None = None  #: what it has already, on pixels of a given size
 
     def grey(self, positions: Tensor, step: float) -> tuple[Tensor, Tensor]:
         """Sample the grey values."""

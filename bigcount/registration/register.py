@@ -1,7 +1,5 @@
 """From serial sections to a folder with their volume, its transforms and a report."""
 
-from __future__ import annotations
-
 import logging
 import math
 import os

@@ -1,7 +1,5 @@
 """Say what a registration found: in its table, its summary, its messages and its page."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import statistics
@@ -34,14 +32,11 @@ MEANINGS = {
     "reference": "it does not match its reference",
 }
 
-_MOST_PIXELS = 1100
-_PERCENTILES = (0.2, 99.8)
-_NOTHING = 128
-
-#: The least and the most height of a side view, as a share of its width.
-_PROPORTIONS = (0.25, 1.2)
-_LOWEST = 8
-
+_MOST_PIXELS = 1100  # across a side view
+_PERCENTILES = (0.2, 99.8)  # that are drawn black and white
+_NOTHING = 128  # the grey where there is no section
+_PROPORTIONS = (0.25, 1.2)  # the least and the most height of a side view, as a share of its width
+_LOWEST = 8  # how many of the least correlated sections the page lists
 logger = logging.getLogger("bigcount")
 
 
@@ -82,7 +77,7 @@ def summarise(
         **{f"median_{name}": round(statistics.median(x), 4) if x else None for name, x in values.items()},
         "tiles": warped.tiles,
         "tiles_reused": warped.tiles_reused,
-        "settings": {name: _plain(value) for name, value in options.items()},
+        "settings": {name: np.asarray(value).item() for name, value in options.items()},  # JSON lacks NumPy's numbers
         "device": device,
         "bigcount_version": bigcount.__version__,
     }
@@ -103,11 +98,8 @@ def announce_input(stack: Stack, pixel_format: PixelFormat, spacing_um: Sequence
                 "%-9s %d, from %s to %s, of %s pixels", title, len(present), present[0].name, present[-1].name, sizes
             )
     names = ", ".join(name or str(index) for index, name in enumerate(pixel_format.channels))
-    logger.info(
-        "Channels  %s, of %s",
-        names if pixel_format.channels[1:] else pixel_format.channels[0] or "one",
-        pixel_format.dtype,
-    )
+    channels = names if len(pixel_format.channels) > 1 else pixel_format.channels[0] or "one"
+    logger.info("Channels  %s, of %s", channels, pixel_format.dtype)
     remedy = "" if all(spacing_um) else for_caller("; pass --spacing Z,Y,X to record it")
     logger.info("Spacing   %s%s", show_spacing(spacing_um), remedy)
 
@@ -118,11 +110,6 @@ def announce_flags(rows: Sequence[Row]) -> None:
         flagged = [row for row in rows if row["flag"] == flag]
         if names := [f"{row['file']} (z {row['z']})" if row["file"] else f"z {row['z']}" for row in flagged]:
             logger.warning("Flagged as %s: %s; %s.", flag, few(names), meaning)
-
-
-def _plain(value: Any) -> Any:
-    """Turn one of NumPy's numbers, which JSON does not know, into Python's."""
-    return value.item() if hasattr(value, "item") else value
 
 
 @dataclass(frozen=True)
@@ -169,7 +156,7 @@ def _read_plane(pyramid: Pyramid, level: int, z: int) -> NDArray[np.float32]:
 
 
 def _busiest(image: NDArray[np.float32]) -> Size:
-    """Return a row and a column through the tissue, with a liking for the middle."""
+    """Return a row and a column through the tissue, preferring the middle."""
     contrast, found = np.abs(image - np.median(image[[0, -1]])), []
     for profile in (contrast.mean(axis=1), contrast.mean(axis=0)):
         smooth = ndimage.gaussian_filter1d(profile, len(profile) / 20)

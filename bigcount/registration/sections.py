@@ -90,11 +90,6 @@ class Section:
         read, size = functools.partial(self._read, array), _size(array.shape, self.axes)
         return _area_average(read, size, len(self.channels), self.chunk[0], shape)
 
-    def grey(self, shape: Size) -> NDArray[np.float32]:
-        """Return the mean of the channels, area-averaged to ``shape``."""
-        grey: NDArray[np.float32] = self.reduced(shape).mean(axis=0)
-        return grey
-
     def _reduced_draft(self, picture: Picture, shape: Size) -> NDArray[np.float32]:
         """Reduce a PNG or JPEG as it is stored, from a quick small decoding, and only then turn it upright."""
         shrink = min(self.shape[0] // shape[0], self.shape[1] // shape[1]) // _DRAFT_OVERSAMPLING
@@ -259,10 +254,14 @@ def _open_image(given: Any, name: str, is_labels: bool) -> Section | None:
     if not (path := Path(given)).exists():
         raise BigcountError(f"{path} does not exist; check the path.")
     with read_errors(str(path)):
-        if read := _read_picture if is_picture(path) else _read_tiff if _is_tiff(path) else None:
-            # A file's name need not be valid Unicode, but one in a table must be.
-            return replace(read(path, is_labels), name=path.name.encode(errors="backslashreplace").decode())
-    raise BigcountError(f"{path} is not a PNG, JPEG or TIFF image; save it as one, or move it away.")
+        if is_picture(path):
+            section = _section_of(path.name, str(path), read_picture(path, is_labels))
+        elif _is_tiff(path):
+            section = _read_tiff(path, is_labels)
+        else:
+            raise BigcountError(f"{path} is not a PNG, JPEG or TIFF image; save it as one, or move it away.")
+    # A file's name need not be valid Unicode, but one in a table must be.
+    return replace(section, name=path.name.encode(errors="backslashreplace").decode())
 
 
 def _require_few(planes: int) -> None:
@@ -285,10 +284,6 @@ def _pair_by_order(sections: list[Section | None], references: list[Section | No
     return references
 
 
-def _read_picture(path: Path, is_labels: bool) -> Section:
-    return _section_of(path.name, str(path), read_picture(path, is_labels), 0)
-
-
 def _read_tiff(path: Path, is_labels: bool) -> Section:
     """Read a TIFF that holds one section. Pages that are labelled as nothing else are its channels."""
     # The reader gives no palette, and takes pages without a label for planes.
@@ -304,9 +299,7 @@ def _read_tiff(path: Path, is_labels: bool) -> Section:
     if others[1:] or {"Z", "T"} & set(others):
         raise BigcountError(f"{path} holds several planes; give it alone as the stack, or save one file a section.")
     axes = "".join(axis if axis in "yx" else "c" for axis in image.axes)
-    plane = _section_of(
-        path.name, str(path), replace(image, axes=axes, channels=RGB if is_colour else image.channels), 0
-    )
+    plane = _section_of(path.name, str(path), replace(image, axes=axes, channels=RGB if is_colour else image.channels))
     if colours is None:
         return plane
     return replace(plane, channels=RGB, palette=(colours >> 8 if colours.max() > 255 else colours).astype(np.uint8))
@@ -318,13 +311,12 @@ def _read_array(name: str, array: Any) -> Section:
         raise BigcountError(f"{name} is no image; give a path, or an array of (y, x) or (y, x, channel).")
     array = array if hasattr(array, "compute") else np.asarray(array)
     is_colour = array.shape[2:] == (3,) and array.dtype == np.uint8
-    return _section_of(name, name, Image([Level(array)], "yxc"[: array.ndim], RGB if is_colour else ()), 0)
+    return _section_of(name, name, Image([Level(array)], "yxc"[: array.ndim], RGB if is_colour else ()))
 
 
 def _read_volume(source: Any) -> list[Section]:
     """Return the planes of a file or store that holds all sections."""
-    is_tiff = isinstance(source, str | os.PathLike) and find_reader(Path(source)) is read_tiff
-    if is_tiff and (pages := _unequal_pages(Path(source))):
+    if isinstance(source, str | os.PathLike) and _is_tiff(Path(source)) and (pages := _unequal_pages(Path(source))):
         return pages
     opened = open_source(source)
     if opened.scenes[1:]:
@@ -358,11 +350,11 @@ def _unequal_pages(path: Path) -> list[Section]:
             array = PagedTiff.of([tifffile.TiffPageSeries([page])], page.shape, None)
             names = (*RGB, "A")[: page.samplesperpixel] if page.samplesperpixel > 2 else ()
             image = Image([Level(array)], to_axes(page.axes, ""), names)
-            planes.append(_section_of(f"{path.name} plane {z}", str(path), image, 0))
+            planes.append(_section_of(f"{path.name} plane {z}", str(path), image))
         return planes
 
 
-def _section_of(name: str, title: str, image: Image, z: int) -> Section:
+def _section_of(name: str, title: str, image: Image, z: int = 0) -> Section:
     """Make a section of plane ``z`` of a reader's image."""
     full = image.levels[0].array
     axes = "".join(axis if size > 1 or axis in "yx" else "?" for axis, size in zip(image.axes, full.shape, strict=True))
@@ -372,9 +364,8 @@ def _section_of(name: str, title: str, image: Image, z: int) -> Section:
     if axes.count("c") > 1 or count > MOST_CHANNELS:
         raise BigcountError(f"{title} measures {show(full.shape)}; give sections of at most {MOST_CHANNELS} channels.")
     # A level that has fewer planes has mixed the sections.
-    arrays = [
-        each.array for each in image.levels if _along(each.array.shape, axes, "z") == _along(full.shape, axes, "z")
-    ]
+    planes = _along(full.shape, axes, "z")
+    arrays = [each.array for each in image.levels if _along(each.array.shape, axes, "z") == planes]
     wholes = [_index(each.shape, axes, z, *(slice(0, side) for side in _size(each.shape, axes))) for each in arrays]
     is_stored = isinstance(full, StoredArray)
     return Section(

@@ -15,8 +15,6 @@ clamped to the cells between the second and the last but one of those::
 The functions at the end make and measure the estimation's affines, which are 3 × 3 matrices that act on (y, x, 1).
 """
 
-from __future__ import annotations
-
 import json
 import math
 import os
@@ -41,11 +39,7 @@ _MOST_STEPS = 300
 
 Floats = NDArray[np.floating]
 Size = tuple[int, int]  #: height and width, in pixels
-
-
-#: ``missing``: no file has this number. ``blank``: it shows nothing. ``unrelated``: it matches no other image.
-#: ``break``: it does not match the section before it. ``reference``: it does not match its reference.
-Flag = Literal["missing", "blank", "unrelated", "break", "reference"]
+Flag = Literal["missing", "blank", "unrelated", "break", "reference"]  #: explained in ``report.MEANINGS``
 
 FORMAT_VERSION = 1
 _KEY = "bigcount.transforms"
@@ -62,8 +56,7 @@ class Transform:
 
     def to_section(self, points: Floats) -> Floats:
         """Map (n, 2) points of the volume's plane to the section."""
-        mapped: Floats = (points + self._displacement(points)) @ self.affine[:, :2].T + self.affine[:, 2]
-        return mapped
+        return (points + self._displacement(points)) @ self.affine[:, :2].T + self.affine[:, 2]
 
     def to_volume(self, points: Floats) -> Floats:
         """Map (n, 2) points of the section to the volume's plane."""
@@ -84,8 +77,7 @@ class Transform:
         moved = basis(ys + 0.5, self.spacing, rows) @ self.controls @ basis(xs + 0.5, self.spacing, columns).T
         moved[0] += ys[:, None]
         moved[1] += xs
-        mapped: Floats = np.tensordot(self.affine[:, :2], moved, 1) + self.affine[:, 2, None, None]
-        return mapped
+        return np.tensordot(self.affine[:, :2], moved, 1) + self.affine[:, 2, None, None]
 
     def _displacement(self, points: Floats) -> Floats:
         cells = np.clip((points + 0.5) / self.spacing, 0, np.array(self.controls.shape[1:]) - 3).T + 1

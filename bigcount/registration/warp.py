@@ -3,8 +3,6 @@
 Each task writes one square of a plane at every level, and a later run keeps the squares that are finished.
 """
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 import functools
@@ -37,16 +35,14 @@ from bigcount.registration.sections import PixelFormat, Read, Section, open_stac
 from bigcount.registration.transforms import Floats, SavedTransforms, Size, Transform, load_transforms
 from bigcount.text import Bar, Progress, few, show
 
-_SIDES = (4096, 2048, 1024, 512)
+_SIDES = (4096, 2048, 1024, 512)  # of a square: the first within ``_SQUARE_BYTES`` is taken
 _SQUARE_BYTES = 2**26
+_IN_CACHE = (1, 256, 256)  # pixels whose coordinates are computed at once
+_PATCHES_A_SIDE, _PATCH_SIDE = 5, 16  # from which a section's background is taken
 _PREFIX = "warp-"
 _PRIMARIES = ("FF0000", "00FF00", "0000FF")
 
 _Placed = tuple[Section, Transform]
-
-_IN_CACHE = (1, 256, 256)  # pixels whose coordinates are computed at once
-_PATCHES_A_SIDE, _PATCH_SIDE = 5, 16
-
 logger = logging.getLogger("bigcount")
 
 
@@ -255,11 +251,7 @@ def _warper(section: Section, transform: Transform, pixel_format: PixelFormat) -
     """Return a function that gives a section's (channel, y, x) in a box of the volume."""
     read = section.open()
     fill = None if pixel_format.is_labels else _background(read, section.shape)
-
-    def warp(box: Box) -> NDArray[Any]:
-        return pixel_format.conform(_resample(read, section.shape, transform, box, fill))
-
-    return warp
+    return lambda box: pixel_format.conform(_resample(read, section.shape, transform, box, fill))
 
 
 def _files_stamp(pyramid: Pyramid, tile: _Tile) -> str:
@@ -322,7 +314,7 @@ def _resample(read: Read, shape: Size, transform: Transform, box: Box, fill: NDA
 
 
 def _blend(first: NDArray[Any], second: NDArray[Any], share: float) -> NDArray[Any]:
-    """Go ``share`` of the way from one image to another."""
+    """Interpolate linearly between two images, with the weight ``share`` on the second."""
     wide = np.result_type(first, np.float32)
     with np.errstate(invalid="ignore"):
         return _rounded(_between(first.astype(wide), second.astype(wide), wide.type(share)), first.dtype)

@@ -236,9 +236,8 @@ def _starting_points(rng: np.random.Generator, shape: Shape, radius: float, pack
     number = extent.prod() * packing.fill / (4 / 3 * math.pi * radius**3 * packing.flattening)
     if not (packing.rows and number):
         return np.asarray(rng.random((rng.poisson(number), 3)) * extent - radius / 2)
-    pitch = np.maximum(
-        np.cbrt(extent.prod() / number) * rng.uniform(0.85, 1.15, 3), 2 * radius * packing.separation
-    ) * (packing.flattening, 1, 1)
+    uneven = np.cbrt(extent.prod() / number) * rng.uniform(0.85, 1.15, 3)
+    pitch = np.maximum(uneven, 2 * radius * packing.separation) * (packing.flattening, 1, 1)
     rows = [np.arange(rng.random() * p, e, p) for p, e in zip(pitch, extent, strict=True)]
     points = np.stack(np.meshgrid(*rows), axis=-1).reshape(-1, 3) - radius / 2
     points = points[rng.random(len(points)) >= sometimes(rng, 0.7, 0.05, 0.5)]  # vacancies

@@ -66,12 +66,10 @@ def adapt(
 
     Parameters
     ----------
-    source
-        A path, a URL, an array or a ``Volume``.
+    source, diameter, spacing, channel, device
+        As for ``count``.
     out
         The weight file to write, which ``count`` takes as ``model``. The SpCycleGAN and its plots stay beside it.
-    diameter, spacing, channel, device
-        As for ``count``.
     minutes, seed
         About how long to take, and the seed of all random choices.
     size
@@ -149,9 +147,8 @@ class _MixedBatches(Dataset[list[Tensor]]):
 
     def __getitem__(self, index: int) -> list[Tensor]:
         rng, half = np.random.default_rng([self.recipe.seed, index, 2]), self.recipe.batch // 2
-        painted = stack(
-            [self.painted[at].example(rng, self.settings) for at in rng.integers(len(self.painted), size=half)]
-        )
+        chosen = rng.integers(len(self.painted), size=half)
+        painted = stack([self.painted[at].example(rng, self.settings) for at in chosen])
         simulated = Batches(self.recipe.seed, half, self.recipe.side, self.settings)[index]
         return [torch.cat(parts) for parts in zip(painted, simulated, strict=True)]
 
@@ -166,7 +163,7 @@ def _f1(generator: Generator, settings: ModelConfig, patches: list[Patch]) -> fl
 
 
 def _cores(maps: Tensor, settings: ModelConfig) -> NDArray[np.float64]:
-    """Return the centres of the cores in distance maps that stand on top of each other, with a gap."""
+    """Return the centres of the cores in (n, z, y, x) distance maps, which are stacked along z with gaps."""
     distance = functional.pad(maps, (0, 0, 0, 0, 0, 8)).flatten(0, 1).clamp(min=0).mul(255).byte().numpy()
     whole = Box.of(distance.shape)
     cores = find_cores(get_backend("cpu"), distance, int(settings.threshold * 255), whole, whole.shape).cores

@@ -131,11 +131,8 @@ class CountingGan(Trainer):
         total.backward(inputs=list(self.generator.parameters()))
         for optimiser in self.optimisers.values() if total.isfinite() else ():  # Muon's SVD raises on NaN
             optimiser.step()
-        return {
-            "content": content.item(),
-            "adversarial": adversarial.item(),
-            "discriminator": discriminator_loss.item(),
-        }
+        losses = {"content": content, "adversarial": adversarial, "discriminator": discriminator_loss}
+        return {name: loss.item() for name, loss in losses.items()}
 
     def _generate(self, images: Tensor, rng: np.random.Generator) -> tuple[Maps, torch.Size]:
         """Run the generator, and return its maps and the sides of what it saw at once.

@@ -13,7 +13,6 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -38,7 +37,7 @@ from bigcount.networks.counting_gan import fold
 from bigcount.networks.model import Intensity, Model, ModelConfig
 from bigcount.resample import Resampling, read_resampled, regrid
 from bigcount.synthetic.fields import Field, blur, log_uniform
-from bigcount.synthetic.nuclei import Nuclei, draw, place
+from bigcount.synthetic.nuclei import Floats, Nuclei, draw, place
 from bigcount.synthetic.optics import Optics, photograph
 from bigcount.synthetic.scene import random_specimen
 from bigcount.synthetic.stain import Stain, stain
@@ -70,13 +69,7 @@ class Patch:
 
     @classmethod
     def of(
-        cls,
-        image: Field,
-        depth: Field,
-        owner: NDArray[np.int32],
-        centres: NDArray[Any],
-        sizes: NDArray[Any],
-        glow: float = 0,
+        cls, image: Field, depth: Field, owner: NDArray[np.int32], centres: Floats, sizes: Floats, glow: float = 0
     ) -> Patch:
         """Make the training targets from a (z, y, x) distance map and the nucleus that owns each voxel.
 
@@ -291,7 +284,7 @@ class Subvolume:
     """A box of a real volume or of a sketch, with the positions of its nuclei."""
 
     slices: Tensor  #: (z, channels, y, x)
-    centres: NDArray[np.float64]  #: (n, 3): about where its nuclei are
+    centres: Floats  #: (n, 3): about where its nuclei are
 
 
 @dataclass(frozen=True)
@@ -345,8 +338,7 @@ def pick_subvolumes(
     ]
     # Boxes overlap at the far faces, where a nucleus must not count twice.
     places = np.concatenate(list(centres.values()))
-    tree = cKDTree(places)
-    places = np.delete(places, tree.query_pairs(2, output_type="ndarray")[:, 1], axis=0)
+    places = np.delete(places, cKDTree(places).query_pairs(2, output_type="ndarray")[:, 1], axis=0)
     if len(places) < _FEWEST_NUCLEI:
         raise BigcountError(
             f"{too_empty}: its fullest parts hold about {len(places)} nuclei and need {_FEWEST_NUCLEI}; "
@@ -371,7 +363,7 @@ def _axial_blur(images: list[Field], diameter: float) -> float:
     return float(0.2 * np.sqrt(np.clip((y + x) / (2 * z + 1e-12) - 1, 0, 6)))
 
 
-def _fullest_boxes(places: NDArray[np.float64], cell: Shape, shape: Shape) -> list[Box]:
+def _fullest_boxes(places: Floats, cell: Shape, shape: Shape) -> list[Box]:
     sides = np.minimum(cell, shape)
     starts = Counter(map(as_shape, np.minimum(places // sides * sides, shape - sides)))
     return sorted(Box(start, as_shape(start + sides)) for start, _ in starts.most_common(_MOST_SUBVOLUMES))

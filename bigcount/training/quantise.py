@@ -23,12 +23,10 @@ _ROWS = 2**17  # the most places that a layer is fitted on
 _DAMPING = 1e-4  # of the inputs' mean variance
 
 
-def quantise(
-    generator: Generator, sources: Sequence[Dataset[list[Tensor]]], examples: int = _MOST_EXAMPLES
-) -> IntegerGenerator | None:
+def quantise(generator: Generator, sources: Sequence[Dataset[list[Tensor]]], examples: int) -> IntegerGenerator | None:
     """Return a voting generator in 8-bit integers, or None for the kinds that count in floats.
 
-    It is fitted on ``examples`` images, from batches of each source in turn.
+    It is fitted on ``examples`` images, but on 2 to 128, from batches of each source in turn.
     """
     if not isinstance(generator, VotingGenerator):
         return None

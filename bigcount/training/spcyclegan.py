@@ -6,6 +6,7 @@ Only the generator of images, the ``Painter``, is kept. It is the paper's model 
 from __future__ import annotations
 
 import copy
+import functools
 import logging
 import math
 from collections.abc import Sequence
@@ -40,10 +41,7 @@ from bigcount.training.recipe import CycleRecipe, TrainingOptions
 KIND = "SpCycleGAN"  #: of its weight files
 _SKETCHES, _SHOWN = 32, 4  # simulated subvolumes to learn from, and those on the sheet of samples
 _POOL = 50  # past images that a discriminator still sees
-_GUIDED = 0.05  # share of the run
-
-Panels = dict[str, list[np.ndarray]]  #: the 2D images of each named row
-
+_GUIDED = 0.05  # share of the run in which images are also pulled toward the shaded mask
 logger = logging.getLogger("bigcount")
 
 
@@ -64,14 +62,12 @@ def train_spcyclegan(
 
     Parameters
     ----------
-    source
-        A path, a URL, an array or a ``Volume``. It needs no labels.
+    source, diameter, spacing, channel, device
+        As for ``count``. The volume needs no labels.
     out
         The weight file to write, which must not exist. Loss curves and a sheet of samples are written beside it.
     recipe
         The budget, seed, network size and losses.
-    diameter, spacing, channel, device
-        As for ``count``.
     running
         Worker processes, checkpoints and progress.
     """
@@ -94,16 +90,9 @@ def learn_painter(
     gan = CycleGan(size, sample.specimen, batches.crop, recipe, device)
     run = identify_run(sample, size, recipe)
     logger.info("Samples   %s, renewed at each checkpoint", report_paths(out)[-1])
-    fit(
-        gan,
-        batches,
-        checkpoint_path(out),
-        run,
-        steps=recipe.steps,
-        seconds=recipe.minutes and 60 * recipe.minutes,
-        running=running,
-        report=lambda history: write_report(out, history, _sample_panels(gan.painter, batches)),
-    )
+    seconds = recipe.minutes and 60 * recipe.minutes
+    report = functools.partial(write_report, out, gan.painter, batches)
+    fit(gan, batches, checkpoint_path(out), run, steps=recipe.steps, seconds=seconds, running=running, report=report)
     gan.painter.save(out, run)
     checkpoint_path(out).unlink()
 
@@ -144,10 +133,8 @@ class CycleGan(Trainer):
             self.painter = Painter(size, specimen)
             self.sketcher = ResNet(1, 2, size)  # image to mask, which closes both cycles
             self.locator = ResNet(1, 1, size)  # the paper's H
-            self.image_discriminator, self.mask_discriminator = (
-                _Discriminator(1, size, crop),
-                _Discriminator(2, size, crop),
-            )
+            self.image_discriminator = _Discriminator(1, size, crop)
+            self.mask_discriminator = _Discriminator(2, size, crop)
         self.generators = nn.ModuleList([self.painter, self.sketcher, self.locator])
         self.discriminators = nn.ModuleList([self.image_discriminator, self.mask_discriminator])
         self.networks = nn.ModuleDict({"generators": self.generators, "judges": self.discriminators})
@@ -172,9 +159,8 @@ class CycleGan(Trainer):
         if progress < _GUIDED:  # All three losses are as content with dark nuclei on a bright ground.
             total = total + self.recipe.cycle_weight * (l1_loss(painted, drawn[:, 1:]) + l1_loss(sketched[:, 1:], real))
         rng = np.random.default_rng([self.recipe.seed, index, 1])
-        discriminator_loss = self.image_discriminator.loss(real, painted, index, rng) + self.mask_discriminator.loss(
-            drawn, sketched, index, rng
-        )
+        discriminator_loss = self.image_discriminator.loss(real, painted, index, rng)
+        discriminator_loss = discriminator_loss + self.mask_discriminator.loss(drawn, sketched, index, rng)
 
         self.networks.zero_grad()
         total.backward(inputs=list(self.generators.parameters()))
@@ -330,32 +316,18 @@ def grain(rng: np.random.Generator, shape: Shape, specimen: Specimen) -> Tensor:
     return torch.from_numpy(noise / noise.std())[:, None]
 
 
-def _sample_panels(painter: Painter, batches: UnpairedSlices) -> Panels:
-    """Cut masks, their paintings and real subvolumes along xy, and along xz, where stripes would show."""
-    rows: Panels = {"mask": [], "painted": [], "real": []}
-    rng = np.random.default_rng(0)
-    for column in range(_SHOWN):
-        drawn, real = batches.sketches[column], batches.real[column % len(batches.real)]
-        drawn_at, real_at = (rng.choice(part.centres) for part in (drawn, real))
-        volumes = (drawn.slices[:, 0], painter.paint(rng, drawn.slices), real.slices[:, 0])
-        for row, volume, at in zip(rows.values(), volumes, (drawn_at, drawn_at, real_at), strict=True):
-            z, y, _ = np.clip(at.astype(int), 0, np.array(volume.shape) - 1)
-            row.append(np.vstack([volume[z], np.full((1, volume.shape[2]), np.nan), volume[:, y]]))
-    return rows
-
-
 def report_paths(out: Path) -> list[Path]:
     """Return the three files that ``write_report`` writes beside ``out``."""
     return [out.with_name(f"{out.name}.{suffix}") for suffix in ("losses.csv", "losses.png", "samples.png")]
 
 
-def write_report(out: Path, history: History, panels: Panels) -> None:
+def write_report(out: Path, painter: Painter, batches: UnpairedSlices, history: History) -> None:
     """Write the losses as a table and as curves, and the sheet of samples, beside the weights ``out``."""
     losses = pd.DataFrame(history).sort_index(axis=1).rename_axis("step")
     table, curves, sheet = report_paths(out)
     with replacing(table) as partial:
         partial.write_bytes(losses.to_csv(float_format="%.4g").encode())
-    for path, figure in ((curves, _curves(losses)), (sheet, _sheet(panels))):
+    for path, figure in ((curves, _curves(losses)), (sheet, _sheet(painter, batches))):
         with replacing(path) as partial:
             figure.savefig(partial, format="png")
 
@@ -369,14 +341,21 @@ def _curves(losses: pd.DataFrame) -> Figure:
     return figure
 
 
-def _sheet(panels: Panels) -> Figure:
-    columns = max(map(len, panels.values()))
-    figure = Figure(figsize=(2 * columns, 10))
+def _sheet(painter: Painter, batches: UnpairedSlices) -> Figure:
+    """Show masks, their paintings and real subvolumes along xy, and along xz, where stripes would show."""
+    figure = Figure(figsize=(2 * _SHOWN, 10))
     figure.subplots_adjust(0.04, 0.01, 0.99, 0.96, 0.03, 0.03)
     figure.suptitle("Each panel: an xy slice above an xz slice", y=0.99)
-    for line, (name, row) in zip(figure.subplots(len(panels), columns), panels.items(), strict=True):
-        for axes, panel in zip(line, row, strict=True):
+    rows, rng = figure.subplots(3, _SHOWN), np.random.default_rng(0)
+    for column in range(_SHOWN):
+        drawn, real = batches.sketches[column], batches.real[column % len(batches.real)]
+        drawn_at, real_at = (rng.choice(part.centres) for part in (drawn, real))
+        volumes = (drawn.slices[:, 0], painter.paint(rng, drawn.slices), real.slices[:, 0])
+        for axes, volume, at in zip(rows[:, column], volumes, (drawn_at, drawn_at, real_at), strict=True):
+            z, y, _ = np.clip(at.astype(int), 0, np.array(volume.shape) - 1)
+            panel = np.vstack([volume[z], np.full((1, volume.shape[2]), np.nan), volume[:, y]])
             axes.imshow(panel, "gray", vmin=0, vmax=1.4, interpolation="nearest")
             axes.set(xticks=[], yticks=[])
-        line[0].set_ylabel(name)
+    for axes, name in zip(rows[:, 0], ("mask", "painted", "real"), strict=True):
+        axes.set_ylabel(name)
     return figure

@@ -18,7 +18,7 @@ from bigcount.backend import Backend, choose_device, get_backend
 from bigcount.blockwise.task import usable_cores, usable_memory
 from bigcount.errors import BigcountError
 from bigcount.geometry import PerAxis, Shape, as_shape, per_axis
-from bigcount.io.output import replacing, require_new
+from bigcount.io.output import replacing, require_new, summary_text
 from bigcount.io.volume import unreadable
 from bigcount.synthetic.nuclei import Packing, draw, place, place_up_to
 from bigcount.synthetic.optics import Optics, photograph
@@ -89,6 +89,7 @@ def synthesise(
 
         painter = Painter.load(Path(spcyclegan)).to(backend.device)
     _check(volumes, sides, diameter, nuclei, seed)
+    diameter, seed = np.asarray(diameter).item(), np.asarray(seed).item()  # JSON lacks NumPy's numbers
 
     def write(folder: Path, index: int) -> int:
         pair, centres = make_pair(np.random.default_rng([seed, index]), backend, sides, diameter, nuclei, painter)
@@ -109,7 +110,7 @@ def synthesise(
         finally:
             pool.shutdown(cancel_futures=True)
         described = {"diameter": diameter, "seed": seed, "spcyclegan": spcyclegan and str(spcyclegan), "counts": counts}
-        (partial / _INDEX).write_text(json.dumps({"format_version": FORMAT_VERSION, **described}, indent=2) + "\n")
+        (partial / _INDEX).write_text(summary_text({"format_version": FORMAT_VERSION, **described}))
     return counts
 
 

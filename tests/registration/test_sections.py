@@ -62,7 +62,7 @@ def test_a_file_is_read_by_its_content(tmp_path, kind):
     (image,) = pickle.loads(pickle.dumps(open_stack(tmp_path).sections))
     np.testing.assert_array_equal(whole(image), expected, strict=True)
     means = expected.reshape(-1, 12, 4, 8, 8).mean(axis=(0, 2, 4))
-    np.testing.assert_allclose(image.grey((12, 8)), means, rtol=1e-5)
+    np.testing.assert_allclose(image.reduced((12, 8)).mean(axis=0), means, rtol=1e-5)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -74,7 +74,7 @@ def test_a_jpeg_is_turned_as_a_viewer_shows_it_and_shrinks_in_place(tmp_path, or
         shown = np.asarray(ImageOps.exif_transpose(stored))
     turned, plain = open_stack([tmp_path / "a.jpg", shown]).sections
     np.testing.assert_array_equal(whole(turned)[0], shown)
-    assert np.abs(turned.grey((10, 12)) - plain.grey((10, 12))).mean() < 0.5
+    assert np.abs(turned.reduced((10, 12)).mean(axis=0) - plain.reduced((10, 12)).mean(axis=0)).mean() < 0.5
 
 
 def test_a_picture_is_an_array_that_only_registration_opens(tmp_path):
@@ -92,7 +92,7 @@ def test_averaging_goes_in_bands_and_leaves_out_what_is_not_finite(monkeypatch):
     pixels = GREY.astype(float)
     pixels[3, 4], pixels[20, 9] = np.nan, np.inf
     fine = np.nan_to_num(pixels, posinf=0).repeat(7, axis=0).repeat(100, axis=1)
-    grey = open_stack([pixels]).sections[0].grey((7, 100))
+    grey = open_stack([pixels]).sections[0].reduced((7, 100)).mean(axis=0)
     np.testing.assert_allclose(grey, fine.reshape(7, 48, 100, 64).mean(axis=(1, 3)), rtol=1e-5)
 
 
@@ -101,8 +101,8 @@ def test_a_pyramid_is_shrunk_from_a_coarser_level(tmp_path):
         tiff.write(GREY, subifds=1, tile=(16, 16))
         tiff.write(np.full((24, 32), 7, np.uint8), subfiletype=1, tile=(16, 16))
     (image,) = open_stack(tmp_path).sections
-    np.testing.assert_allclose(image.grey((6, 8)), 7)
-    np.testing.assert_array_equal(image.grey(GREY.shape), GREY)
+    np.testing.assert_allclose(image.reduced((6, 8)).mean(axis=0), 7)
+    np.testing.assert_array_equal(image.reduced(GREY.shape).mean(axis=0), GREY)
 
 
 def test_one_file_or_array_may_hold_the_stack(tmp_path):

@@ -30,4 +30,4 @@ def test_saved_integers_follow_their_generator_on_a_new_image(tmp_path, fine, co
 
 
 def test_the_paper_s_generator_stays_in_floats():
-    assert quantise(build_generator(ModelConfig("plain")), [BATCHES]) is None
+    assert quantise(build_generator(ModelConfig("plain")), [BATCHES], 16) is None

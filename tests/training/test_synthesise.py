@@ -23,6 +23,11 @@ def test_a_folder_holds_matching_images_masks_distances_and_centres(tmp_path, de
     assert bigcount.evaluate(count(folder / "image.zarr", diameter=10), folder / "labels.zarr").overall.f1 > 0.95
 
 
+def test_numpy_numbers_are_taken_as_options(tmp_path):
+    bigcount.synthesise(tmp_path / "s", volumes=1, shape=16, diameter=np.float32(6), seed=np.int64(1), device="cpu")
+    assert synthesise.read_pairs(tmp_path / "s")[1] == 6
+
+
 @settings(max_examples=15)
 @given(seed=st.integers(0, 10**6), number=st.integers(1, 40))
 def test_the_number_asked_for_is_exact_and_no_two_nuclei_join_in_the_mask(seed, number):

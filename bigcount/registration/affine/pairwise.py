@@ -3,8 +3,6 @@
 ``match_stack`` chooses the pairs and decides which matches to believe. ``match_images`` matches one pair.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from dataclasses import dataclass
@@ -204,9 +202,8 @@ class _Square:
             stiff = _RIGIDITY * strains.T @ strains
             curvature = np.block([[yy, yx], [yx, xx]]) + stiff + _RIGIDITY * np.eye(6)
             step = np.linalg.solve(curvature, -(forces @ terms.T).ravel() - stiff @ strain)
-            moved = (
-                affine @ translation(0.5) @ (np.eye(3) + np.append(step, [0, 0, 0]).reshape(3, 3)) @ translation(-0.5)
-            )
+            change = np.eye(3) + np.append(step, [0, 0, 0]).reshape(3, 3)
+            moved = affine @ translation(0.5) @ change @ translation(-0.5)
             if self._stretch(moved) > _MOST_STRETCH:
                 break
             affine = moved
@@ -240,13 +237,12 @@ def _directions(view: View, size: int) -> Tensor:
 
 
 def _turn_directions(wide: Tensor, angles: Floats) -> Tensor:
-    """Return the middle of ``wide`` at each angle."""
+    """Return the middle of the (2, y, x) directions ``wide``, rotated by each angle."""
     matrices = np.array([rotation(-angle, _COARSEST / wide.shape[-1])[:2] for angle in angles])  # torch has x before y
     grid = functional.affine_grid(wide.new_tensor(matrices), [len(angles), 2, _COARSEST, _COARSEST], False)
     turned = functional.grid_sample(wide.expand(len(angles), -1, -1, -1), grid, align_corners=False)
-    return (wide.new_tensor(np.array([rotation(-2 * angle)[:2, :2] for angle in angles])) @ turned.flatten(2)).view_as(
-        turned
-    )
+    doubled = wide.new_tensor(np.array([rotation(-2 * angle)[:2, :2] for angle in angles]))  # the vectors turn too
+    return (doubled @ turned.flatten(2)).view_as(turned)
 
 
 def _spectra(directions: Tensor, size: int) -> Tensor:

@@ -1,7 +1,5 @@
 """Choose the volume's frame and an affine from it to each section, by the references or else without drift."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,17 +26,16 @@ _AGREEMENT = 0.15  # of a section's side
 _WIDEST = 3  # times the largest section that belongs to the stack
 _SAME_RESOLUTION = 1.25
 
-Group = dict[int, Floats]  #: for sections that match each other, by plane: the affine from a frame of their own
-
 _MOST_BENDS = 8  # terms of an object's own curve
 _WANDERING = 0.01  # of a section's side
-_CAREFUL = np.radians(3)
-
+_CAREFUL = np.radians(3)  # the most scatter in angle of sections that were mounted the same way up
 _SECTIONS_A_TERM = 4
 _SHORTEST = 5  # fewer sections show no trend, only a mean
 _FEW = 8  # sections or series, which tell little of their scatter
 _MOST_TERMS = 400
 _FALSE_ALARMS = 1e-4
+
+Group = dict[int, Floats]  #: for sections that match each other, by plane: the affine from a frame of their own
 
 
 @dataclass(frozen=True)
@@ -105,16 +102,13 @@ def _on_each_other(
         if (match := matches.neighbours.get((last, first))) and match.score >= CHANCE:
             between = np.linalg.inv(group[first]) @ match.affine @ affines[last]
         else:
-            here, there = (
-                apply_affine(np.linalg.inv(p[z]), matches.centres[z]) for p, z in ((group, first), (affines, last))
-            )
+            here = apply_affine(np.linalg.inv(group[first]), matches.centres[first])
+            there = apply_affine(np.linalg.inv(affines[last]), matches.centres[last])
             between = translation(here - there)
         affines |= {z: pose @ between for z, pose in group.items()}
     reached = np.vstack([apply_affine(np.linalg.inv(affine), corners(extents[z])) for z, affine in affines.items()])
     middle, widest = np.median(reached, axis=0), _WIDEST * max(extents[z].max() for z in affines)
-    low, high = (
-        np.clip(ends, middle - widest / 2, middle + widest / 2).round() for ends in (reached.min(0), reached.max(0))
-    )
+    low, high = np.clip([reached.min(0), reached.max(0)], middle - widest / 2, middle + widest / 2).round()
     height, width = map(int, high - low)
     return (height, width), {z: affine @ translation(low) for z, affine in affines.items()}
 
@@ -137,10 +131,8 @@ def _on_references(
         if anchors := sorted(group.keys() & matches.references.keys()):
             affines |= {z: _consensus(z, group, anchors, matches, extents[z]) for z in group}
         else:
-            affines |= {
-                z: pose @ scaling(pixels) @ translation(-extent / 2)
-                for z, pose in _without_drift(group, matches, extents).items()
-            }
+            poses = _without_drift(group, matches, extents)
+            affines |= {z: pose @ scaling(pixels) @ translation(-extent / 2) for z, pose in poses.items()}
     height, width = (round(side * magnification) for side in extent.tolist())
     return (height, width), {z: affine @ scaling(1 / magnification) for z, affine in affines.items()}, magnification
 
@@ -178,10 +170,8 @@ def remove_drift(poses: list[Floats], centres: list[Floats], extents: list[Float
         pivot = apply_affine(np.linalg.inv(pose), centre)
         before = translation(apply_affine(before, pivot)) @ rotation(angle) @ strain @ translation(-pivot)
         moved.append(pose @ np.linalg.inv(before))
-    middles = np.array(
-        [apply_affine(np.linalg.inv(pose), extent / 2) for pose, extent in zip(moved, extents, strict=True)]
-    )
-    path = _path(middles, _WANDERING * float(np.median(extents)))
+    middles = [apply_affine(np.linalg.inv(pose), extent / 2) for pose, extent in zip(moved, extents, strict=True)]
+    path = _path(np.array(middles), _WANDERING * float(np.median(extents)))
     return [pose @ translation(middle) for pose, middle in zip(moved, path, strict=True)]
 
 

@@ -65,9 +65,8 @@ def _reference_derivatives(energy: Energy, level: Level, points: Level, controls
     before, alike = None, []
     for index, (section, reference) in enumerate(zip(energy.sections, energy.references, strict=True)):
         if reference:
-            derivatives[index], errors = IntensityFit.of(
-                section, reference, level, controls[index], energy.blur_sigma
-            ).gradient_and_hessian(pool)
+            fit = IntensityFit.of(section, reference, level, controls[index], energy.blur_sigma)
+            derivatives[index], errors = fit.gradient_and_hessian(pool)
             if before is not None and energy.links[index - 1]:
                 alike.append(correlation(errors, before).item())
             before = errors
@@ -79,7 +78,7 @@ def _reference_derivatives(energy: Energy, level: Level, points: Level, controls
 def _add_neighbour_derivatives(
     energy: Energy, links: list[float], level: Level, points: Level, fields: Fields, derivatives: Tensor
 ) -> list[float]:
-    """Add those of the neighbours' term to ``derivatives``, and return each section's correlation with the next."""
+    """Add the neighbours' term to ``derivatives``, and return each section's correlation with the next."""
     pool = level.pooling(points)
     window = round(max(WINDOW * level.step / points.step, 2), 1)
 

@@ -1,8 +1,6 @@
 """The grid of control points that deforms a section, and the energy that its fields minimise.
 
-::
-
-    E = Σ reference(i)  +  γ Σ neighbours(i, i + 1)  +  λ Σ regulariser(i)
+That is ``E = Σ reference(i) + γ Σ neighbours(i, i + 1) + λ Σ regulariser(i)``, over the sections ``i``.
 """
 
 from __future__ import annotations
@@ -17,7 +15,7 @@ import torch
 from torch import Tensor
 
 from bigcount.registration.affine.stack import find_trend
-from bigcount.registration.images import Frame, View
+from bigcount.registration.images import Frame, Pool, View
 from bigcount.registration.transforms import STEEPEST, Floats, basis, control_count
 
 Sample = TypeVar("Sample")
@@ -99,10 +97,11 @@ class Level:
         rows, columns = self.weights if power == 1 else (weights**power for weights in self.weights)
         return rows.T @ images @ columns
 
-    def pooling(self, coarse: Level) -> functools.partial[Tensor]:
+    def pooling(self, coarse: Level) -> Pool:
         """Return a function that shares each pixel among the nearest of ``coarse``, and so keeps the sum."""
         shares = (_shares(mine, theirs) for mine, theirs in zip(self._axes, coarse._axes, strict=True))
-        return functools.partial(_pool, *map(self.pixels.new_tensor, shares))
+        rows, columns = map(self.pixels.new_tensor, shares)
+        return lambda images: rows @ (images @ columns.T)
 
 
 _level = functools.lru_cache(12)(Level)
@@ -110,10 +109,6 @@ _level = functools.lru_cache(12)(Level)
 
 def _shares(fine: Floats, coarse: Floats) -> Floats:
     return np.array([np.interp(fine, coarse, one) for one in np.eye(len(coarse))])
-
-
-def _pool(rows: Tensor, columns: Tensor, images: Tensor) -> Tensor:
-    return rows @ (images @ columns.T)
 
 
 class Fields(NamedTuple):

@@ -15,8 +15,6 @@ is exact on a chain. It visits the nodes in order, and then in reverse. Nodes wh
 share no edge, so each such diagonal is updated at once.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any
@@ -87,14 +85,14 @@ def _neighbour_costs(energy: Energy, level: Level, stride: int, fields: Fields, 
 
 
 def _best_offsets(costs: Tensor) -> Tensor:
-    """From (links, rows, columns, differences) tables, return the (links, 2, rows, columns) of about least cost."""
+    """Return the (links, 2, rows, columns) soft argmin of (links, rows, columns, differences) costs."""
     regional = blur(costs.movedim(-1, 1), 1.0)
     depth = (regional.amax(1, keepdim=True) - regional.amin(1, keepdim=True)).clamp_min(1e-6)
     return ((-20 * regional / depth).softmax(1).movedim(1, -1) @ _square(2 * REACH, costs)).movedim(-1, 1)
 
 
 def _shifted(costs: Tensor, offsets: Tensor) -> Tensor:
-    """Return tables in which no difference costs what ``offsets`` did."""
+    """Shift the tables of costs, so that a difference of zero costs what ``offsets`` did."""
     side, reach = 4 * REACH + 1, 2 * REACH
     places = (_square(reach, costs) + offsets.movedim(1, -1).reshape(-1, 1, 2)).flip(-1)[:, None] / reach
     moved = functional.grid_sample(costs.reshape(-1, 1, side, side), places, padding_mode="border", align_corners=True)

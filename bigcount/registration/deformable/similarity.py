@@ -68,7 +68,10 @@ class BinnedPair:
 
     def shifted_costs(self, offsets: list[int], pool: Pool) -> Tensor:
         """Pool the cost for each (dy, dx) of ``offsets`` by which the section moves."""
-        costs = functional.pad(_costs(self.joint()), [0, 1]).flatten()  # a last bin, for what is not there
+        joint = self.joint()
+        # What one more pixel in each bin takes from the NMI, times the pixels and the joint entropy
+        costs = joint.sum(0).log() + joint.sum(1, keepdim=True).log() - _nmi(joint) * joint.log()
+        costs = functional.pad(costs, [0, 1]).flatten()  # a last bin, for what is not there
         bins, rows = self.section.masked_fill(self.weights == 0, _BINS), self.reference * (_BINS + 1)
         cells = (shifted + rows for shifted in _shifts(bins, offsets, _BINS))
         return torch.cat([pool(costs.index_select(0, each.flatten()).view_as(each) * self.weights) for each in cells])
@@ -86,11 +89,6 @@ def _nmi(joint: Tensor) -> Tensor:
     first, second, both = (torch.special.entr(p).sum() for p in (joint.sum(0), joint.sum(1), joint))
     nmi: Tensor = (first + second) / both
     return nmi
-
-
-def _costs(joint: Tensor) -> Tensor:
-    """Return what one more pixel in each bin takes from the NMI, times the pixels and the joint entropy."""
-    return joint.sum(0).log() + joint.sum(1, keepdim=True).log() - _nmi(joint) * joint.log()
 
 
 @dataclass(frozen=True)

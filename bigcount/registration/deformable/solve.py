@@ -9,8 +9,6 @@ A long stack is deformed in overlapping windows of sections, so that memory does
 The windows follow from the number of sections alone, so the answer does not depend on the workers.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import numbers
@@ -38,16 +36,15 @@ _SIZES, _CELLS = (64, 2048), (2, 64)
 
 _WINDOW, _OVERLAP = 36, 8
 _LEAST_PIXELS_A_CELL = 12
-_QUALITY_PIXELS = 256  # along the frame
-
-#: A section, its affine, its reference if that is to be used, and whether it follows on from the one before
-_Member = tuple[Section, Floats, Section | None, bool]
-
+_QUALITY_PIXELS = 256  # along the frame, on which figures and blur are measured
 _HALVINGS = 2
 _PIXELS_A_CELL = 16
 _STRIDES = (2, 1)  # the longest label is a quarter of the grid's spacing, or a third on the smallest images
 _STEPS = 6  # of the refinement, the first half without the finest pixels
 _COARSEST, _REFERENCE_PIXELS = 200, 400  # along the frame: the fewest for neighbours, and the most for references
+
+#: A section, its affine, its reference if that is to be used, and whether it follows on from the one before
+_Member = tuple[Section, Floats, Section | None, bool]
 
 
 @dataclass(frozen=True)
@@ -172,15 +169,12 @@ def deform(method: str, energy: Energy, grid: Grid, first: Tensor | None) -> Fie
         if first is not None:
             controls[0] = first
         elif references[0]:
-            controls[0] = _minimise(
-                replace(energy, sections=energy.sections[:1], references=references[:1], links=[]), grid
-            ).controls
+            alone = replace(energy, sections=energy.sections[:1], references=references[:1], links=[])
+            controls[0] = _minimise(alone, grid).controls
         for index, gamma in enumerate(energy.links):
             views = [_deformed(energy.sections[index], grid, controls[index]), energy.sections[index + 1]]
-            pair = replace(
-                energy, sections=views, references=[None, references[index + 1]], links=[gamma], holds_first=True
-            )
-            controls[index + 1] = _minimise(pair, grid).controls[1]
+            pair = replace(energy, sections=views, references=[None, references[index + 1]], links=[gamma])
+            controls[index + 1] = _minimise(replace(pair, holds_first=True), grid).controls[1]
     return Fields(controls, torch.zeros_like(controls[1:]))
 
 
@@ -203,9 +197,8 @@ def _minimise(energy: Energy, finest: Grid) -> Fields:
             fields = choose_displacements(energy, grid, level, stride, fields)
 
     side = max(grid.extent)
-    steps = [
-        energy.finest * 2**octave for octave in range(max(int(math.log2(side / energy.finest / _COARSEST)), 1) + 1)
-    ]
+    octaves = max(int(math.log2(side / energy.finest / _COARSEST)), 1)
+    steps = [energy.finest * 2**octave for octave in range(octaves + 1)]
     for number in range(_STEPS):
         if number == 2:  # what is left of the distortions no longer passes for blur
             energy = _with_blur_sigma(energy, grid, fields.controls)
@@ -218,5 +211,5 @@ def _with_blur_sigma(energy: Energy, grid: Grid, controls: Tensor) -> Energy:
     triples = zip(energy.sections, energy.references, controls, strict=True)
     if not (pairs := [(section, reference, own) for section, reference, own in triples if reference]):
         return energy
-    level = grid.at(max(energy.finest, max(grid.extent) / 256))
+    level = grid.at(max(energy.finest, max(grid.extent) / _QUALITY_PIXELS))
     return replace(energy, blur_sigma=find_blur_sigma(pairs[:: len(pairs) // 3 + 1], level))
