@@ -87,4 +87,4 @@ class TrainingOptions:
 
     def __post_init__(self) -> None:
         if self.workers < 0 or self.checkpoint_every < 1:
-            raise BigcountError("Training needs a --checkpoint-every of at least 1, and no negative --workers.")
+            raise BigcountError("Training needs a checkpoint_every= of at least 1, and no negative --workers.")
