@@ -12,24 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from bigcount.auditing import sampling
 from bigcount.auditing.estimator import ESTIMATOR, FEWEST_BOXES, Tally, read_marks
 from bigcount.auditing.page import brightness, make_page, with_context
-from bigcount.auditing.sampling import (
-    BRIGHT,
-    FORMAT_VERSION,
-    MOST_BOXES,
-    STRATA,
-    Design,
-    Keys,
-    Sample,
-    choose_grid,
-    draw,
-    find_detections,
-    find_layers,
-    fingerprint,
-    read_positions,
-    spooled,
-)
+from bigcount.auditing.sampling import BRIGHT, FORMAT_VERSION, MOST_BOXES, STRATA, Design, Keys, Sample
 from bigcount.errors import BigcountError
 from bigcount.geometry import Box, Lengths, PerAxis, as_lengths, per_axis
 from bigcount.io.output import AUDIT_PAGE, AUDIT_RESULT, OutputFolder, summary_text
@@ -38,6 +24,7 @@ from bigcount.text import Progress, show, title, tracked
 
 _MARGINS = (0.2, 0.1, 0.05, 0.03, 0.02, 0.01)
 _SAMPLE, _WRITTEN = "audit-sample", "audited"
+_SCORING = "--marks audit-marks.json"
 logger = logging.getLogger("bigcount")
 
 
@@ -75,20 +62,20 @@ def draw_audit(
     result = load_stored(out)
     out = result.folder.path
     volume, whole, count = result.open_image(source), Box.spanning(result.summary["box"]), result.summary["count"]
-    with result.folder.locked() as output, spooled(read_positions(result), output.work) as positions:
+    with result.folder.locked() as output, sampling.spooled(sampling.read_positions(result), output.work) as positions:
         output.require_replaceable(out / AUDIT_PAGE, _WRITTEN)
         if source is None and (stamp := output.cache.get("stamp")) and stamp != result.open_image(boxed=True).stamp():
             raise BigcountError(
                 f"{volume.name} has been changed or touched since it was counted; run the same count again, "
                 "or name it with --input if its voxels are the same."
             )
-        run, earlier = fingerprint(result, positions), _load_sample(output)
+        run, earlier = sampling.fingerprint(result, positions), _load_sample(output)
         earlier = earlier if earlier and earlier.run == run else None
         seed = int(seed) if seed is not None else earlier.seed if earlier else 0
         voxels = earlier.diameter if earlier and diameter is None else _diameter(result, diameter)
 
-        grid = choose_grid(whole, voxels, positions, count)
-        design = Design.of(grid, find_layers(grid, positions), count)
+        grid = sampling.choose_grid(whole, voxels, positions, count)
+        design = Design.of(grid, sampling.find_layers(grid, positions), count)
         kept = earlier.boxes if earlier and (earlier.seed, earlier.across) == (seed, grid.across) else []
         size = _size(design, len(kept), boxes, more)
         logger.info("Boxes     %s of about %s voxels", f"{len(grid):,}", show(grid.boxes(np.zeros(1, int))[0].shape))
@@ -97,21 +84,23 @@ def draw_audit(
             searched = tracked(grid.boxes(far), progress, "Searching empty space", len(far), " boxes")
             return [brightness(volume, box, voxels) for box in searched]
 
-        drawn = grid.boxes(draw(grid, find_layers(grid, positions), design, size, seed, brightness_of))
+        drawn = grid.boxes(
+            sampling.draw(grid, sampling.find_layers(grid, positions), design, size, seed, brightness_of)
+        )
         if drawn[: len(kept)] != kept:
             raise BigcountError(
                 f"{volume.name} is not the image that the sample in {out} was drawn from; "
                 "give that with --input, or start anew with another --seed."
             )
         views = with_context(drawn, voxels, whole)
-        found = find_detections(positions, whole, drawn + views)
+        found = sampling.find_detections(positions, whole, drawn + views)
         ids = [[each.id for each in detections] for detections in found[:size]]
         sample = Sample(run, seed, voxels, grid.across, design, drawn, ids)
         about = {
             "name": title(volume.source, volume.well, volume.scene, volume.timepoint),
             "count": count,
             "spacing_um": result.summary["spacing_um"],
-            "command": _scoring_command(out),
+            "command": _command(out, _SCORING),
         }
         page = make_page(volume, sample, tracked(views, progress, "Reading", size, " boxes"), found[size:], about)
         _write_text(output, AUDIT_PAGE, page)
@@ -131,8 +120,8 @@ def score_audit(out: Result | str | os.PathLike[str], marks: str | os.PathLike[s
     out = result.folder.path
     with result.folder.locked() as output:
         if not (sample := _load_sample(output)):
-            raise BigcountError(f"No sample has been drawn in {out}; first run `{_command(out, '').strip()}`.")
-        if sample.run != fingerprint(result, read_positions(result)):
+            raise BigcountError(f"No sample has been drawn in {out}; first run `{_command(out)}`.")
+        if sample.run != sampling.fingerprint(result, sampling.read_positions(result)):
             raise BigcountError(
                 f"The count in {out} has changed since its sample was drawn; "
                 "repeat the earlier count, or draw and mark a new sample."
@@ -169,13 +158,9 @@ def _size(design: Design, kept: int, boxes: int | None, more: int | None) -> int
     return max(size, kept)
 
 
-def _command(out: Path, options: str) -> str:
+def _command(out: Path, *options: str) -> str:
     folder = subprocess.list2cmdline([out]) if os.name == "nt" else shlex.quote(str(out))
-    return f"bigcount audit {folder} {options}"
-
-
-def _scoring_command(out: Path) -> str:
-    return _command(out, "--marks audit-marks.json")
+    return " ".join(["bigcount audit", folder, *options])
 
 
 @dataclass(frozen=True)
@@ -199,7 +184,7 @@ class AuditPage:
             f"{', which is the whole volume' if self.census else f', drawn with seed {self.seed}'}.\n"
             f"1. Open {self.path} in a browser, and check the boxes.\n"
             '2. Press "Save marks" there.\n'
-            f"3. Give the saved file to: {_scoring_command(self.path.parent)}"
+            f"3. Give the saved file to: {_command(self.path.parent, _SCORING)}"
         )
 
 

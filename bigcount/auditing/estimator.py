@@ -1,4 +1,4 @@
-"""Score the marks that the page saved: the stratified difference estimator, with an interval for rare, clumped errors.
+"""Read the marks that the audit page saved, and estimate the true count by the stratified difference estimator.
 
 The total is the count, plus each stratum's size times its mean of missed minus false nuclei per box. Shortfalls and
 surpluses are each a skewed sum of few terms, so each gets gamma limits, and MOVER (the method of variance estimates
@@ -28,13 +28,11 @@ FEWEST_BOXES = 20
 _TAIL = 0.025
 # A sample may pass by a clump of errors. So each outer limit allows for this much of one more box that is all wrong.
 _UNSEEN_BOXES = 0.6
-Floats = NDArray[np.float64]
-
-
 FORMAT = "bigcount audit marks"
 _SAVE_AGAIN = 'press "Save marks" in the audit page, and give that file'
 _LARGEST_BYTES = 2**26
 
+Floats = NDArray[np.float64]
 logger = logging.getLogger("bigcount")
 
 
@@ -56,7 +54,7 @@ class Estimate:
 
 @dataclass(frozen=True, eq=False)
 class Tally:
-    """What was seen in each of the first boxes of a design, which must include one from every stratum."""
+    """The found, false and missed nuclei in each of a design's first boxes, which must cover every stratum."""
 
     design: Design
     found: NDArray[np.int64]

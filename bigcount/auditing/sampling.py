@@ -1,4 +1,4 @@
-"""Draw boxes in one endless seeded order, every beginning of which is a stratified random sample."""
+"""Draw an audit's boxes in a seeded order, in which the first n are a stratified random sample for any n."""
 
 from __future__ import annotations
 
@@ -315,7 +315,7 @@ def spooled(parts: Iterable[Positions], folder: Path) -> Iterator[Iterable[Posit
 
 
 def fingerprint(result: Result, parts: Iterable[Positions]) -> str:
-    """Name the count by its positions, so that marks outlive a repeat that only adds columns or moves the image."""
+    """Return a digest of a count's positions, so that marks outlive a repeat that only adds columns or moves files."""
     digest = hashlib.sha256(json.dumps([result.summary.get(key) for key in _WHAT_WAS_COUNTED]).encode())
     for zyx in parts:
         digest.update(zyx.tobytes())

@@ -111,7 +111,10 @@ def _open_nuclei(source: Any, name: str, marker_channels: int, *, grown: bool = 
         if grown and (path / LABELS).is_dir():
             return _open_labels(path / LABELS, str(path))
         if (path / SUMMARY).is_file():
-            return _read_results(path)
+            # Its CSV is taken as it stands, with any rows that a person has removed or added.
+            result = load(path)
+            points = read_points(path / _TABLE) if result.summary["table"] == _TABLE else Points("", result.points)
+            return _counted(replace(points, name=str(path)), result.summary)
         if (path / _TABLE).is_file():
             raise BigcountError(f"{path} has no {SUMMARY}; let the count finish, or give {path / _TABLE} itself.")
         if path.is_dir() or path.suffix.lower() in _VOLUME_SUFFIXES:
@@ -122,13 +125,6 @@ def _open_nuclei(source: Any, name: str, marker_channels: int, *, grown: bool = 
     if not hasattr(source, "store") and not hasattr(source, "shape"):
         raise BigcountError(f"Cannot evaluate a {type(source).__name__}; give a path, Result, DataFrame or array.")
     return _open_labels(source, name)
-
-
-def _read_results(folder: Path) -> _Nuclei:
-    """Open a count's folder. Its CSV is taken as it stands, with any rows that a person has removed or added."""
-    result = load(folder)
-    points = read_points(folder / _TABLE) if result.summary["table"] == _TABLE else Points("", result.points)
-    return _counted(replace(points, name=str(folder)), result.summary)
 
 
 def _counted(points: Points, summary: dict[str, Any]) -> _Nuclei:
@@ -203,19 +199,18 @@ def _choose_diameter(
 def _require_inside(name: str, points: Coordinates, shape: Shape, reach: Coordinates) -> None:
     outside = ((points < -reach) | (points > np.subtract(shape, 1) + reach)).any(axis=1)
     if outside.any():
+        remedy = "name the columns z_um, y_um, x_um if they are in µm"
+        if name.lower().endswith(".xml"):
+            remedy = "pass --marker-channels if the marked stack had several"
         raise BigcountError(
             f"{name} has {outside.sum()} of {len(points)} points outside the volume of {show(shape)} voxels, first "
             f"z, y, x = {', '.join(f'{value:g}' for value in points[outside][0])}; check that it is of this volume, "
-            + (
-                "and pass --marker-channels if the marked stack had several."
-                if name.lower().endswith(".xml")
-                else "and name the columns z_um, y_um, x_um if they are in µm."
-            )
+            f"and {remedy}."
         )
 
 
 def _log_doubts(found: _Nuclei, truth: _Nuclei, score: Score, width: Coordinates, spacing_um: Lengths | None) -> None:
-    """Say what the figures do not show, and doubt a poor score that a table's units may explain."""
+    """Log what the figures leave out, and warn of a poor score that a table's units may explain."""
     if score.ignored_true or score.ignored_found:
         message = "%s: %d true and %d found objects are too small or too cut off to count"
         logger.info(message, found.name, score.ignored_true, score.ignored_found)

@@ -21,6 +21,7 @@ from bigcount.io.volume import Volume
 _SLAB_VOXELS = 2**22
 _READ_VOXELS = 2**28  # the most that is read at once, to decode deep chunks only once
 _SCATTERED = 0.05  # a label that fills less of its bounding box is no nucleus
+_KEY_TYPES = {"b": np.int64, "i": np.int64, "u": np.uint64, "f": np.float64}  # of native byte order, as pandas needs
 _SUMMED = {"size": "sum"} | {f"{axis}_{how}": how for how in ("sum", "min", "max") for axis in "zyx"}
 
 Slab = tuple[int, NDArray[Any]]  #: its first plane, and its keys
@@ -117,13 +118,8 @@ def _sum_by_key(slabs: Iterable[Slab]) -> pd.DataFrame:
         runs = {"size": sizes}
         for axis, low, high in zip("zyx", (z + start, y, x), (z + start, y, x + sizes - 1), strict=True):
             runs |= {f"{axis}_sum": (low + high) * sizes // 2, f"{axis}_min": low, f"{axis}_max": high}
-        parts.append(pd.DataFrame(runs).groupby(ids[kept].astype(_key_type(keys))).agg(_SUMMED))
+        parts.append(pd.DataFrame(runs).groupby(ids[kept].astype(_KEY_TYPES[keys.dtype.kind])).agg(_SUMMED))
     return pd.concat(parts).groupby(level=0).agg(_SUMMED)
-
-
-def _key_type(keys: NDArray[Any]) -> type:
-    """Return a type of native byte order, as pandas needs, that holds every key."""
-    return {"u": np.uint64, "f": np.float64}.get(keys.dtype.kind, np.int64)
 
 
 def _not_labels(volume: Volume, cause: str) -> BigcountError:

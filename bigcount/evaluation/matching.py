@@ -24,7 +24,6 @@ from bigcount.geometry import Box, Lengths, runs_along_x
 from bigcount.text import show
 
 _FIGURES = ("found", "true", "count_error", "precision", "recall", "f1")
-
 _LEAST_REACH = 1.5  # voxels: marks are made on whole voxels, so a neighbouring one has to do
 _SPECK = 0.05  # of a typical label's size
 _HALF = 0.5
@@ -144,9 +143,9 @@ def reach_of(diameter: Coordinates) -> Coordinates:
 def score_centres(
     found: Coordinates, true: Coordinates, labels: Labels | None, diameter: Coordinates, box: Box | None = None
 ) -> Score:
-    """Match what lies in a true label or near its centre. Specks and nuclei mostly cut off count neither way.
+    """Score the points that lie in a true label or near its centre as matches.
 
-    Nor do those centred outside the ``box`` that was counted.
+    Specks, nuclei that are mostly cut off and those centred outside the counted ``box`` count neither way.
     """
     allowed, required = _near(found, true, reach_of(diameter)), np.ones(len(true), bool)
     if labels and len(true):
@@ -170,11 +169,11 @@ def score_overlaps(found: Coordinates | Labels, truth: Labels, diameter: Coordin
         shared, kept = label_overlaps(found, truth), found.sizes >= least
     else:
         shared, kept = ball_overlaps(found, diameter, truth), np.ones(len(found), bool)
-    covers = shared.data >= _HALF * truth.sizes[shared.indices]
+    sizes = truth.sizes[shared.indices]
     if mutual and isinstance(found, Labels):
-        covers = shared.data > _HALF * np.maximum(
-            truth.sizes[shared.indices], found.sizes.repeat(np.diff(shared.indptr))
-        )
+        covers = shared.data > _HALF * np.maximum(sizes, found.sizes.repeat(np.diff(shared.indptr)))
+    else:
+        covers = shared.data >= _HALF * sizes
     allowed = sparse.csr_array((covers, shared.indices, shared.indptr), shared.shape)
     allowed.eliminate_zeros()
     required = truth.sizes >= least

@@ -93,7 +93,7 @@ class Runs:
 
 
 def find_runs(name: str, voxels: NDArray[Any]) -> Runs:
-    """Encode (z, y, x) labels as runs, and refuse values that are no ids."""
+    """Encode (z, y, x) labels as runs, and refuse values that cannot be ids."""
     if voxels.dtype.kind == "f":
         voxels = np.where(np.isnan(voxels), 0, voxels)  # Fiji clears the background of a float image to NaN
     starts, lengths = runs_along_x(voxels)
@@ -144,9 +144,8 @@ def require_fit(labels: Volume, flat: bool, volume: Volume) -> None:
     if stated and steps:
         own = stated[first:]
         # Labels that were drawn on the image have its file's voxel size, also where --spacing corrects that.
-        if any(
-            _same_extent(mine, own, whole, each[first:]) for each in (volume.spacing_um, volume.file_spacing_um) if each
-        ):
+        spacings = filter(None, (volume.spacing_um, volume.file_spacing_um))
+        if any(_same_extent(mine, own, whole, each[first:]) for each in spacings):
             return
         turned = any(_same_extent(a, b, whole, steps) for a, b in zip(_turns(mine), _turns(own), strict=True))
         remedy = "give labels of the whole image, or correct the voxel size of either"

@@ -31,7 +31,7 @@ from bigcount.blockwise.run import Runner
 from bigcount.blockwise.staging import shared_disk_errors, staged
 from bigcount.blockwise.tiling import Tiling
 from bigcount.errors import BigcountError
-from bigcount.geometry import Box, Reader, Shape, as_lengths, as_shape
+from bigcount.geometry import Box, Reader, as_lengths, as_shape
 from bigcount.io.ome_zarr import Placement, Pyramid, create_levels, multiscales, plan_levels, write_group
 from bigcount.io.output import LABELS, OutputFolder, digest_of, discard, replacing
 from bigcount.io.tables import Columns
@@ -48,7 +48,6 @@ _CODEC = numcodecs.Zstd(level=1, checksum=True)
 FIRST_CORE = 2**23  #: in a map, the value of the first core
 LONGEST_VOTE = 15  #: voxels along each axis, in five bits with their sign
 _VOTE_SHIFTS = (8, 13, 18)
-
 _PREFIX = "labels-"
 
 
@@ -73,14 +72,11 @@ class LabelGrower:
     def labels(self, backend: Backend, box: Box) -> NDArray[np.uint32]:
         """Return the (z, y, x) ids in a box of the input's grid, with 0 for background."""
         labels = np.zeros(box.shape, np.uint32)
-        for part in box.split(self._part(box)):
+        parts = np.ceil(np.divide(box.shape, self.grid.step) / _PART_SIDE)
+        for part in box.split(as_shape(np.ceil(box.shape / parts))):
             if (grown := self._grow(backend, part)) is not None:
                 labels[part.within(box)] = backend.to_host(grown)
         return labels
-
-    def _part(self, box: Box) -> Shape:
-        sides = np.array(box.shape)
-        return as_shape(np.ceil(sides / np.ceil(sides / self.grid.step / _PART_SIDE)))
 
     def _grow(self, backend: Backend, part: Box) -> Array | None:
         xp, back = backend.xp, Resampling(self.grid.model_shape, self.grid.input_shape)
@@ -96,10 +92,8 @@ class LabelGrower:
         z, y, x = (xp.asarray((back.nearest(axis, part) - source.start[axis]).astype(np.int32)) for axis in range(3))
         flat = ((z[:, None, None] * source.shape[1] + y[:, None]) * source.shape[2] + x)[inside]
         if self.growth.follows_votes:
-            votes = zip(
-                xp.unravel_index(flat, source.shape), unpack_votes(voxels.ravel()[flat]), source.shape, strict=True
-            )
-            z, y, x = ((along + vote).clip(0, size - 1) for along, vote, size in votes)
+            places, votes = xp.unravel_index(flat, source.shape), unpack_votes(voxels.ravel()[flat])
+            z, y, x = ((places[axis] + votes[axis]).clip(0, size - 1) for axis, size in enumerate(source.shape))
             flat = (z * source.shape[1] + y) * source.shape[2] + x
         labels = xp.zeros(part.shape, np.uint32)
         labels[inside] = backend.nearest(seeds, flat, self.growth.reach) if self.growth.reach else seeds.ravel()[flat]

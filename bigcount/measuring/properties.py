@@ -48,7 +48,7 @@ def sums_dtype(channels: int) -> np.dtype[np.void]:
 
 
 def sum_block(labels: NDArray[np.uint32], voxels: NDArray[Any], channel: int, box: Box, shape: Shape | None) -> Arrays:
-    """Return the ``ids`` in a block and their sums by name: of a channel, and given the volume's ``shape`` of shape."""
+    """Return a block's ``ids`` with their intensity sums, and their shape sums if the volume's ``shape`` is given."""
     # Along x a label comes in runs, whose sums have closed forms. There are several times fewer of them than voxels.
     starts, lengths = runs_along_x(labels)
     is_label = labels.ravel()[starts] > 0

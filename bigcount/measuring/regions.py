@@ -67,18 +67,16 @@ class Regions:
         each = show(np.divide(whole[self.flat :], shape).tolist())
         logger.info("Regions   %s voxels, each %s of the image's%s", show(shape), each, ", in every plane" * self.flat)
         counted = Box.of(volume.shape).shift(volume.origin)
-        found = _look_up(runner, labels, _Overlay(labels.shape, whole, counted), parts, progress)
+        column, nuclei, voxels = _look_up(runner, self, _Overlay(labels.shape, whole, counted), parts, progress)
 
-        ids = sorted(set(found.voxels) - {0})
-        require_labels(labels.name, len(ids), found.run_totals // (labels.shape[0] if self.flat else 1))
-        if not any(found.voxels[region] for region in ids):
+        ids = sorted(set(voxels) - {0})
+        if not any(voxels[region] for region in ids):
             logger.warning("%s marks no region in what was counted, so every nucleus is unassigned.", labels.name)
         if self.names and (unnamed := [region for region in ids if not self.names.get(region)]):
             logger.warning("%d of %d regions have no name, first the id %d.", len(unnamed), len(ids), unnamed[0])
         names = self.names | {0: "unassigned"}
         rows = [
-            {"id": region, "name": names.get(region, "")}
-            | densities(found.nuclei[region], found.voxels[region], volume.spacing_um)
+            {"id": region, "name": names.get(region, "")} | densities(nuclei[region], voxels[region], volume.spacing_um)
             for region in [*ids, 0]
         ]
         summary = {
@@ -86,10 +84,10 @@ class Regions:
             "labels_path": labels.path and str(labels.path),
             "shape": list(shape),
             "regions": len(ids),
-            "assigned": len(found.column) - found.nuclei[0],
-            "unassigned": found.nuclei[0],
+            "assigned": len(column) - nuclei[0],
+            "unassigned": nuclei[0],
         }
-        return Placed(found.column, rows, summary)
+        return Placed(column, rows, summary)
 
 
 def open_regions(labels: Any, names: Names | None = None) -> Regions:
@@ -125,23 +123,6 @@ class _Overlay:
 
 
 @dataclass(frozen=True, eq=False)
-class _Totals:
-    column: NDArray[Any]  #: the id of each nucleus
-    nuclei: Counter[int]
-    voxels: Counter[int]  #: of the counted image, for every id that was met
-    run_totals: NDArray[np.int64]  #: the runs and the voxels other than 0, in all that was read
-
-
-@dataclass(frozen=True, eq=False)
-class _Waiting:
-    """Those nuclei of one part of the table that lie in one piece of the labels."""
-
-    codes: NDArray[np.uint16]  #: of the whole part, to be filled in
-    rows: NDArray[Any]
-    voxels: NDArray[Any]  #: in the flattened piece
-
-
-@dataclass(frozen=True, eq=False)
 class _Answer:
     ids: NDArray[np.uint64]
     voxels: NDArray[np.int64]  #: of each id
@@ -153,11 +134,13 @@ _Question = tuple[Box, NDArray[Any]]  # a piece, and the sorted voxels in it tha
 
 
 def _look_up(
-    runner: Runner, labels: Volume, overlay: _Overlay, parts: Iterable[Columns], progress: Progress
-) -> _Totals:
-    """Find each nucleus's region. Only the nuclei in one layer of pieces wait at a time."""
+    runner: Runner, regions: Regions, overlay: _Overlay, parts: Iterable[Columns], progress: Progress
+) -> tuple[NDArray[Any], Counter[int], Counter[int]]:
+    """Return each nucleus's region, and the nuclei and the counted voxels of every region that was met."""
+    labels = regions.labels
     cell, area = _piece_shape(labels, overlay), overlay.to_read()
-    waiting: dict[Box, list[_Waiting]] = defaultdict(list)
+    # Only the nuclei in one layer of pieces wait at a time: a part's codes to fill in, their rows, and their voxels.
+    waiting: dict[Box, list[tuple[NDArray[np.uint16], NDArray[Any], NDArray[Any]]]] = defaultdict(list)
     coded: list[NDArray[np.uint16]] = []
 
     def questions() -> Iterator[tuple[_Question, list[Box]]]:
@@ -170,8 +153,8 @@ def _look_up(
                 reached = zyx[0].max(initial=reached)
                 coded.append(np.zeros(zyx.shape[1], np.uint16))
                 for box, rows, within in _by_piece(zyx, cell, area):
-                    waiting[box].append(_Waiting(coded[-1], rows, within))
-            asked = np.unique(np.concatenate([np.empty(0, np.uint8), *(np.unique(w.voxels) for w in waiting[piece])]))
+                    waiting[box].append((coded[-1], rows, within))
+            asked = np.unique(np.concatenate([np.empty(0, np.uint8), *(np.unique(at) for *_, at in waiting[piece])]))
             yield (piece, asked), [piece]
 
     # Until the largest id is known, a nucleus has the number of its id in order of arrival.
@@ -185,10 +168,11 @@ def _look_up(
             require_few(labels.name, len(codes) - 1)
             voxels.update(dict(zip(ids, answer.voxels.tolist(), strict=True)))
             run_totals += answer.run_totals
-            for each in waiting.pop(piece):
-                each.codes[each.rows] = known[answer.owners[asked.searchsorted(each.voxels)]]
+            for part, rows, within in waiting.pop(piece):
+                part[rows] = known[answer.owners[asked.searchsorted(within)]]
             bar.advance(piece.size)
-    return _Totals(*_decode(coded, list(codes)), voxels, run_totals)
+    require_labels(labels.name, len(codes) - 1, run_totals // (labels.shape[0] if regions.flat else 1))
+    return *_decode(coded, list(codes)), voxels
 
 
 def _piece_shape(labels: Volume, overlay: _Overlay) -> Shape:

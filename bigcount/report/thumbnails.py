@@ -1,4 +1,4 @@
-"""Gather the pictures and numbers that the report shows. What is read is bounded, whatever the volume."""
+"""Gather the slices, close-ups and histograms of a report, reading a bounded part of a volume of any size."""
 
 from __future__ import annotations
 
@@ -34,8 +34,7 @@ _PLANE_SAMPLES = 48  # along y and x
 _STENCIL = np.array([(0, y, x) for y, x in itertools.product((-0.2, 0, 0.2), repeat=2)])  # diameters
 _STEP_SIGMAS = 0.954  # the median step between two voxels of Gaussian noise
 _TENTH_SIGMAS = 1.28  # by which noise alone puts the 10th percentile below the background
-
-MOST_MARKS = 20_000  #: in one box
+_MOST_MARKS = 20_000  # in one box
 _SAMPLE, _DOUBTFUL = 4096, 12
 _MOST_CELLS, _BARS = 64, 30
 _SCORE_EDGES = (np.arange(0, 256, 5) + 0.5) / 255  # scores are whole 255ths
@@ -46,22 +45,22 @@ def gather_pictures(
 ) -> dict[str, Any]:
     """Return the pictures and the numbers for ``render_report``, fit for JSON. Positions are in the counted box."""
     whole = Box.of(volume.shape)
-    sampled = sample_rows(parts, has_scores=method.has_scores)
-    diameter = _diameter(summary, sampled)
-    sample, doubtful = (points_of(rows, volume.origin) for rows in (sampled.sample, sampled.doubtful))
-    is_small = whole.size <= _WHOLE_VOXELS and max(whole.shape) <= _LONGEST_SIDE and summary["count"] <= MOST_MARKS
+    sample_rows, doubtful_rows = _sample_rows(parts, has_scores=method.has_scores)
+    diameter = _diameter(summary, sample_rows["core_voxels"])
+    sample, doubtful = (points_of(rows, volume.origin) for rows in (sample_rows, doubtful_rows))
+    is_small = whole.size <= _WHOLE_VOXELS and max(whole.shape) <= _LONGEST_SIDE and summary["count"] <= _MOST_MARKS
     places = [whole] if is_small else _places(sample, diameter, volume.shape)
     probes = [whole] if is_small else _probes(sample, diameter, volume)
     # A nucleus that is centred just outside a place still shows in it.
     surroundings = [place.grow(math.ceil(max(diameter) * 0.75)) for place in places]
-    table = distributions(parts, sampled, volume.shape, volume.origin, diameter, surroundings + probes)
+    cells, histograms, near = _distributions(parts, sample_rows, volume, diameter, surroundings + probes)
 
     positions = [_positions(place, len(places)) for place in places]
     views = [_Crop(place, functools.partial(_slices, at)) for place, at in zip(places, positions, strict=True)]
     close_ups = [[_close_up(point, axis, diameter, volume.shape) for axis in (0, 1)] for point in doubtful]
     meters = [
         _Crop(box, functools.partial(_measure_brightness, box, points[:: len(points) // _MOST_MEASURED + 1], diameter))
-        for box, points in zip(probes, table.near[len(places) :], strict=True)
+        for box, points in zip(probes, near[len(places) :], strict=True)
     ]
     small = [*meters, *(crop for pair in close_ups for crop in pair)]
     seen = _read_crops(runner, volume, [views + small] if is_small else [*zip(views), small[::2], small[1::2]])
@@ -73,15 +72,15 @@ def gather_pictures(
         "voxel": summary["spacing_um"] or [diameter[2] / across for across in diameter],
         "places": [
             _place(view.box, at, seen[view], marks, window, diameter)
-            for view, at, marks in zip(views, positions, table.near, strict=False)
+            for view, at, marks in zip(views, positions, near, strict=False)
         ],
         "gallery": [
-            {name: sampled.doubtful[name][row].item() for name in ("id", "z", "y", "x", "score", "core_voxels")}
-            | {"tiles": _close_up_images(doubtful[row], pair, [seen[crop] for crop in pair])}
+            {name: doubtful_rows[name][row].item() for name in ("id", "z", "y", "x", "score", "core_voxels")}
+            | {"tiles": _close_up_images(doubtful[row], pair, seen)}
             for row, pair in enumerate(close_ups)
         ],
-        "projections": [table.cells.sum(axis).tolist() for axis in (0, 1)],
-        "histograms": table.histograms,
+        "projections": [cells.sum(axis).tolist() for axis in (0, 1)],
+        "histograms": histograms,
         "brightness": _brightness(np.concatenate([np.empty(0, _BRIGHTNESS), *map(seen.__getitem__, meters)]), whole),
     }
 
@@ -112,11 +111,11 @@ def _take(crops: Sequence[_Crop], read: Reader) -> list[Any]:
     return [crop.take(voxels[crop.box.within(boxes[0])]) for crop in crops]
 
 
-def _diameter(summary: dict[str, Any], sampled: SampledRows) -> Lengths:
-    """Return the diameter in voxels. A method without one has whole objects for cores, which tell it."""
+def _diameter(summary: Summary, sizes: NDArray[Any]) -> Lengths:
+    """Return the diameter in voxels. Without one, the cores are whole objects, whose ``sizes`` give it."""
     if summary["diameter_voxels"]:
         return as_lengths(summary["diameter_voxels"])
-    sizes, spacing = sampled.sample["core_voxels"], np.array(summary["spacing_um"] or (1, 1, 1))
+    spacing = np.array(summary["spacing_um"] or (1, 1, 1))
     across = np.cbrt(6 / np.pi * np.median(sizes)) if len(sizes) else _USUAL_DIAMETER
     return as_lengths(np.clip(across * np.cbrt(spacing.prod()) / spacing, 1, _LONGEST_SIDE / 4))
 
@@ -164,7 +163,7 @@ def _positions(place: Box, places: int) -> list[list[int]]:
 def _close_up(point: NDArray[Any], axis: int, diameter: Lengths, shape: Shape) -> _Crop:
     sides = np.multiply(diameter, _CLOSE_UP_DIAMETERS) + 2
     sides[axis] = 1
-    return _Crop(_around(point, sides, shape, _LONGEST_SIDE**2), functools.partial(_plane, axis))
+    return _Crop(_around(point, sides, shape, _LONGEST_SIDE**2), _floats)
 
 
 def _place(
@@ -187,12 +186,13 @@ def _place(
         "shape": list(box.shape),
         "planes": planes,
         "marks": (marks - box.start).round(1).tolist(),
-        "has_all_marks": len(marks) < MOST_MARKS,
+        "has_all_marks": len(marks) < _MOST_MARKS,
     }
 
 
-def _close_up_images(point: NDArray[Any], pair: list[_Crop], planes: list[NDArray[Any]]) -> list[dict[str, Any]]:
+def _close_up_images(point: NDArray[Any], pair: list[_Crop], seen: dict[_Crop, Any]) -> list[dict[str, Any]]:
     """Encode a close-up in its own contrast, since doubtful nuclei are often dim. ``start`` is from the detection."""
+    planes = [seen[crop].squeeze(axis) for axis, crop in enumerate(pair)]
     window = ContrastLimits.of(planes[0][None]) | ContrastLimits.of(planes[1][None])
     tiles = []
     for axis, (crop, plane) in enumerate(zip(pair, planes, strict=True)):
@@ -226,10 +226,6 @@ def _brightness(readings: NDArray[np.void], whole: Box) -> dict[str, Any] | None
 def _slices(positions: Sequence[Sequence[int]], voxels: NDArray[Any]) -> list[NDArray[np.float32]]:
     """Return a stack of planes across each axis."""
     return [_floats(np.moveaxis(voxels, axis, 0)[list(at)]) for axis, at in enumerate(positions)]
-
-
-def _plane(axis: int, voxels: NDArray[Any]) -> NDArray[np.float32]:
-    return _floats(voxels.squeeze(axis))
 
 
 def _measure_brightness(box: Box, points: Points, diameter: Lengths, voxels: NDArray[Any]) -> NDArray[np.void]:
@@ -267,50 +263,29 @@ def _quantile(values: NDArray[np.float32], share: float) -> NDArray[np.float32]:
     return np.asarray(ordered[np.arange(len(values)), (share * np.isfinite(ordered).sum(axis=1)).astype(np.intp)])
 
 
-@dataclass(frozen=True, eq=False)
-class SampledRows:
-    """A few rows of the table."""
-
-    sample: Columns  #: in random order
-    doubtful: Columns  #: the least certain first
-
-    @property
-    def size_column(self) -> str:
-        """The name of the best measure of size that the table has."""
-        return "equivalent_diameter" if "equivalent_diameter" in self.sample else "core_voxels"
-
-
-@dataclass(frozen=True, eq=False)
-class Distributions:
-    """How all nuclei are spread in space, in size and in score."""
-
-    cells: NDArray[np.int64]  #: nuclei in each cell of a grid over the volume
-    histograms: dict[str, dict[str, Any]]  #: by column: ``edges`` and ``counts``
-    near: list[Points]  #: for each box, the first ``MOST_MARKS`` nuclei in it
-
-
-def sample_rows(parts: Parts, *, has_scores: bool) -> SampledRows:
-    """Return a random sample of the table, and its most doubtful rows."""
+def _sample_rows(parts: Parts, *, has_scores: bool) -> tuple[Columns, Columns]:
+    """Return a sample of the table in random order, and its most doubtful rows with the least certain first."""
     sample, doubtful = TopRows(_SAMPLE), TopRows(_DOUBTFUL)
     for part, keys in with_random_keys(parts):
         sample.add(part, keys)
         # Nuclei that a face cuts score low for that reason alone, so they come last. Random keys only break ties.
         rank = part["score"] + 2 * part["touches_face"] if has_scores else part["core_voxels"]
         doubtful.add(part, rank + keys / 1e4)
-    return SampledRows(sample.rows, doubtful.rows)
+    return sample.rows, doubtful.rows
 
 
-def distributions(
-    parts: Parts, sampled: SampledRows, shape: Shape, origin: Shape, diameter: Lengths, boxes: list[Box]
-) -> Distributions:
-    """Bin all nuclei, and collect those in some ``boxes``. Positions are in voxels from ``origin``."""
+def _distributions(
+    parts: Parts, sample: Columns, volume: Volume, diameter: Lengths, boxes: list[Box]
+) -> tuple[NDArray[np.int64], dict[str, dict[str, Any]], list[Points]]:
+    """Return the count in each cell of a grid, histograms of score and size, and the first nuclei in each box."""
+    shape, size = volume.shape, "equivalent_diameter" if "equivalent_diameter" in sample else "core_voxels"
     grid = np.clip(np.divide(shape, np.maximum(np.divide(diameter, 2), 1)), 1, _MOST_CELLS).astype(int)
     cells = np.zeros(math.prod(grid), np.int64)
-    edges = {"score": _SCORE_EDGES, sampled.size_column: _edges(sampled.sample[sampled.size_column])}
+    edges = {"score": _SCORE_EDGES, size: _edges(sample[size])}
     counts = {name: np.zeros(len(at) - 1, np.int64) for name, at in edges.items()}
     near = [np.empty((0, 3)) for _ in boxes]
     for part in parts():
-        points = points_of(part, origin)
+        points = points_of(part, volume.origin)
         places = ((points + 0.5) * (grid / shape)).astype(np.intp)
         cells += np.bincount(np.ravel_multi_index(tuple(places.T), grid, mode="clip"), minlength=len(cells))
         for name, at in edges.items():
@@ -318,9 +293,9 @@ def distributions(
         depths = np.ascontiguousarray(points[:, 0])
         for index, box in enumerate(boxes):
             slab = points[slice(*depths.searchsorted(np.subtract(box.spans[0], 0.5)))]
-            near[index] = np.r_[near[index], inside(slab, box)[: MOST_MARKS - len(near[index])]]
+            near[index] = np.r_[near[index], inside(slab, box)[: _MOST_MARKS - len(near[index])]]
     histograms = {name: {"edges": at.tolist(), "counts": counts[name].tolist()} for name, at in edges.items()}
-    return Distributions(cells.reshape(grid), histograms, near)
+    return cells.reshape(grid), histograms, near
 
 
 def _edges(sizes: NDArray[Any]) -> NDArray[np.float64]:

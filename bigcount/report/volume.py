@@ -24,9 +24,12 @@ def render_report(
     sensitivity: dict[str, Any] | None,
     regions: list[dict[str, Any]] | None = None,
 ) -> str:
-    """Return ``report.html``, from what ``gather_pictures`` and ``sensitivity`` gave. The last region is unassigned."""
+    """Return the HTML of a count's report. The last of the ``regions`` holds the unassigned nuclei."""
     shape, origin = _counted_shape(summary), [start for start, _ in summary["box"]]
     frame = {"origin": origin, "unit": "µm" if summary["spacing_um"] else "voxels along x"}
+    listed = regions[:-1] if regions else []
+    if left_out := max(len(listed) - _MOST_REGIONS, 0):
+        listed = sorted(listed, key=lambda row: -row["count"])[:_MOST_REGIONS]
     return render_page(
         "bigcount.report",
         "report.html",
@@ -44,13 +47,9 @@ def render_report(
         methods=_methods_paragraph(summary, method, has_regions=bool(regions)),
         maps=[_density_map(summary, np.array(cells)) for cells in pictures["projections"]],
         figures=list(_figures(summary, method, pictures, sensitivity)) if summary["count"] else [],
-        regions=regions and _largest(regions[:-1]) + regions[-1:],
-        regions_left_out=max(len(regions or ()) - 1 - _MOST_REGIONS, 0),
+        regions=regions and listed + regions[-1:],
+        regions_left_out=left_out,
     )
-
-
-def _largest(regions: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return regions if len(regions) <= _MOST_REGIONS else sorted(regions, key=lambda row: -row["count"])[:_MOST_REGIONS]
 
 
 def _density_map(summary: Summary, cells: Any) -> dict[str, Any]:
@@ -99,11 +98,8 @@ def _figures(
             f"An estimate from a sample of {number(sensitivity['nuclei'])} nuclei in {places}. "
             "The dashed line is this run. Flat is good."
         )
-        yield (
-            "Count against threshold",
-            line_chart([line], "Threshold", "Nuclei", summary["threshold"], whole="y"),
-            caption,
-        )
+        chart = line_chart([line], "Threshold", "Nuclei", summary["threshold"], whole="y")
+        yield "Count against threshold", chart, caption
 
 
 def _counted_shape(summary: Summary) -> list[int]:
@@ -112,13 +108,10 @@ def _counted_shape(summary: Summary) -> list[int]:
 
 def _unbiased(summary: Summary) -> dict[str, Any] | None:
     """Return the figures inside the guard zone, unless they show that the tissue does not fill the volume."""
-    inner = summary.get("unbiased")
-    is_filled = (
-        inner
-        and inner["count"] >= 10
-        and 0.6 < inner["density_per_megavoxel"] / summary["density_per_megavoxel"] < 1.25
-    )
-    return inner if is_filled else None
+    inner: dict[str, Any] | None = summary.get("unbiased")
+    if not inner or inner["count"] < 10:
+        return None
+    return inner if 0.6 < inner["density_per_megavoxel"] / summary["density_per_megavoxel"] < 1.25 else None
 
 
 def _settings(summary: Summary, method: MethodInfo) -> dict[str, str]:

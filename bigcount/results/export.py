@@ -9,7 +9,7 @@ from xml.sax.saxutils import escape
 
 import numpy as np
 
-from bigcount.errors import BigcountError
+from bigcount.errors import BigcountError, for_caller
 from bigcount.geometry import nearest_voxels
 from bigcount.io.output import new_file, require_new, require_outside
 from bigcount.io.points import BRAINGLOBE_CELL, BRAINGLOBE_IMAGE, STACK_CHANNELS, STACK_PLANES
@@ -40,7 +40,7 @@ def export(
     out
         The file to write. By default it lies in the count's folder, so a result without one needs it.
     title
-        Of the image's window in Fiji, which loads no markers under another. By default, the input's file name.
+        The title of the image's window in Fiji, which markers must match. By default, the input's file name.
     single_stack
         Whether Fiji shows only the counted channel and time point, and not the input's whole hyperstack.
 
@@ -78,7 +78,6 @@ def export(
 def _napari_parts(result: Result) -> Iterator[Columns]:
     axes = {"axis-0": "z", "axis-1": "y", "axis-2": "x"}
     columns = axes | {name: name for name in next(result.parts()) if name not in axes.values()}
-    yield dict.fromkeys(["index", *columns], np.empty(0))  # the header, which an empty table needs too
     first = 0
     for part in result.parts(*columns.values()):
         # napari would read "true" and "false" as text.
@@ -96,7 +95,7 @@ def _write_fiji(path: Path, result: Result, title: str | None, single_stack: boo
     properties = {"Image_Filename": title, STACK_CHANNELS: channels, STACK_PLANES: planes}
     _write_markers(path, result, properties, "1", first=timepoint * planes * channels + channel + 1, step=channels)
     where = f"channel {channel + 1} of {channels}, frame {timepoint + 1}"
-    logger.info("The markers load into a window titled %r (see --title), in %s.", title, where)
+    logger.info(for_caller("The markers load into a window titled %r (see --title), in %s."), title, where)
 
 
 def _find_channel(result: Result) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""The result of a count. It is the same fresh from ``count`` and read back by ``load``."""
+"""The result of a count, as ``count`` returns it and ``load`` reads it back."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ class Result:
 
     @property
     def labels(self) -> da.Array | None:
-        """The (z, y, x) label volume of the counted box, read lazily; or None if it was not asked for."""
+        """The (z, y, x) label volume of the counted box, read lazily; or None without ``labels=True``."""
         import dask.array as da
 
         if not self.summary.get("labels"):

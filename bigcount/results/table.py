@@ -63,16 +63,14 @@ class Table:
             return None
         guards = map(math.ceil, self.diameter_voxels)
         inner = Box.spanning((guard, size - guard) for guard, size in zip(guards, self.shape, strict=True))
-        return densities(self.count_in(inner), inner.size, self.spacing_um) if inner.size else None
-
-    def count_in(self, box: Box) -> int:
-        """Return how many centres lie in the voxels of a box."""
-        edges = np.multiply(box.spans, _PER_VOXEL) - _PER_VOXEL // 2
-        inside = (
+        if not inner.size:
+            return None
+        edges = np.multiply(inner.spans, _PER_VOXEL) - _PER_VOXEL // 2
+        within = (
             [(low <= batch[axis]) & (batch[axis] < high) for axis, (low, high) in zip("zyx", edges, strict=True)]
             for batch in self.batches
         )
-        return sum(int((z & y & x).sum()) for z, y, x in inside)
+        return densities(sum(int((z & y & x).sum()) for z, y, x in within), inner.size, self.spacing_um)
 
     def _sorted(self, rows: int) -> Iterator[NDArray[np.void]]:
         # Parts are ranges of z, so each is sorted alone and the time grows in proportion to the rows.
@@ -106,7 +104,7 @@ class Table:
 def make_rows(
     centres: NDArray[np.floating], peaks: NDArray[np.uint8], sizes: NDArray[Any], names: NDArray[np.int64] | None
 ) -> NDArray[np.void]:
-    """Return a batch for a ``Table``, from (n, 3) centres and n sizes in input voxels, and n peaks of 255."""
+    """Return a batch for a ``Table``, from (n, 3) centres and n sizes in input voxels, and n peaks from 0 to 255."""
     rows = np.empty(len(peaks), ROW if names is None else _NAMED_ROW)
     rows["z"], rows["y"], rows["x"] = np.rint(centres * _PER_VOXEL).T
     rows["peak"], rows["size"] = peaks, sizes
@@ -120,9 +118,8 @@ def _in_order(rows: NDArray[np.void]) -> NDArray[np.void]:
     rows = rows.take(_pair(rows, "z", "y").argsort())
     same = np.diff(_pair(rows, "z", "y")) == 0
     tied = np.flatnonzero(np.r_[same, False] | np.r_[False, same])
-    rows[tied] = rows[
-        tied[np.lexsort((rows["size"][tied], _pair(rows[tied], "x", "peak"), _pair(rows[tied], "z", "y")))]
-    ]
+    ties = rows[tied]
+    rows[tied] = ties[np.lexsort((ties["size"], _pair(ties, "x", "peak"), _pair(ties, "z", "y")))]
     return rows
 
 

@@ -116,3 +116,15 @@ def test_rejected_candidates_of_brainglobe_are_no_nuclei(tmp_path):
     rejected = f"<Marker_Type><Type>1</Type>{marker}</Marker_Type></Marker_Data>"
     path.write_text(path.read_text().replace("</Marker_Data>", rejected))
     assert read_points(path).zyx.tolist() == VOXELS
+
+
+@pytest.mark.parametrize("table", WRITERS)
+def test_a_count_of_zero_keeps_the_header_for_napari(tmp_path, table):
+    path = export(results(tmp_path, POINTS[:0], table), "napari")
+    assert path.read_text() == "index,axis-0,axis-1,axis-2,id,z_um,y_um,x_um,score,touches_face,region\n"
+
+
+def test_python_callers_are_told_the_keyword_for_the_title(tmp_path, caplog):
+    with caplog.at_level("INFO", "bigcount"):
+        export(results(tmp_path), "fiji", title="a --title b")
+    assert "titled 'a --title b' (see title=)" in caplog.text
