@@ -39,7 +39,6 @@ from bigcount.measuring.labels import BlockMaps, LabelGrower, Labelled, Labellin
 from bigcount.measuring.regions import Placed
 from bigcount.report.thumbnails import gather_pictures
 from bigcount.report.volume import render_report
-from bigcount.resample import Resampling
 from bigcount.results.result import Result, Summary, open_labels_array
 from bigcount.results.table import Table, make_rows
 from bigcount.text import Bar, Progress, show
@@ -78,7 +77,7 @@ def count_volume(
         # Merge the parts across the seams, and keep the cores that are nuclei.
         part_ids = PartIds(plan.tiling.grid) if maps else None
         cores = merge_seams(blocks, plan.tiling, part_ids) if calibration.has_nuclei else ()
-        table = make_table(plan.method.accept(cores), plan.method.grid, volume, calibration.diameter_voxels)
+        table = make_table(cores, plan.method, volume, calibration.diameter_voxels)
         warnings = _log_warnings(volume, table, calibration, options)
 
         # Measure whole nuclei, and find the region of each.
@@ -252,11 +251,12 @@ def find_in_block(
     return found.to_arrays()
 
 
-def make_table(nuclei: Iterable[Cores], grid: Resampling, volume: Volume, diameter_voxels: Lengths | None) -> Table:
-    """Collect batches of whole cores on a method's ``grid`` as rows in the volume's voxels."""
-    voxels = np.prod(grid.step)
-    rows = [make_rows(grid.to_input(each.centres), each.peaks, each.sizes * voxels, each.names) for each in nuclei]
-    return Table(rows, volume.shape, volume.spacing_um, diameter_voxels, volume.origin)
+def make_table(cores: Iterable[Cores], method: Method, volume: Volume, diameter_voxels: Lengths | None) -> Table:
+    """Collect the whole cores that a method takes for nuclei, as rows in the volume's voxels."""
+    grid, voxels = method.grid, np.prod(method.grid.step)
+    rows = [make_rows(grid.to_input(c.centres), c.peaks, c.sizes * voxels, c.names) for c in method.accept(cores)]
+    table = Table(rows, volume.shape, volume.spacing_um, diameter_voxels, volume.origin)
+    return table.without_repeats(method.same_centre) if method.same_centre else table
 
 
 def _log_warnings(volume: Volume, table: Table, calibration: Calibration, options: Options) -> list[str]:

@@ -72,11 +72,29 @@ class Table:
         )
         return densities(sum(int((z & y & x).sum()) for z, y, x in within), inner.size, self.spacing_um)
 
-    def _sorted(self, rows: int) -> Iterator[NDArray[np.void]]:
-        # Parts are ranges of z, so each is sorted alone and the time grows in proportion to the rows.
+    def without_repeats(self, reach: Lengths) -> Table:
+        """Drop the smaller of any two cores whose centres lie within an ellipsoid of ``reach`` voxels of each other."""
+        edges, hundredths = np.r_[0, self._cuts(_PART_ROWS).astype(np.int64), 2**32], np.multiply(reach, _PER_VOXEL)
+        ranges = np.c_[edges[:-1], edges[1:] + math.ceil(hundredths[0])]
+        spans = [np.searchsorted(batch["z"], ranges) for batch in self.batches]
+        firsts = np.cumsum([0, *map(len, self.batches)])
+        keep = np.ones(firsts[-1], bool)
+        for index in range(len(ranges) if self.batches else 0):
+            rows = np.concatenate([batch[slice(*at[index])] for batch, at in zip(self.batches, spans, strict=True)])
+            numbers = np.concatenate([np.arange(*at[index]) + first for at, first in zip(spans, firsts, strict=False)])
+            keep[numbers[_repeats(rows, hundredths)]] = False
+        kept = zip(self.batches, np.split(keep, firsts[1:-1]), strict=False)
+        return replace(self, batches=[batch if own.all() else batch[own] for batch, own in kept])
+
+    def _cuts(self, rows: int) -> NDArray[np.uint32]:
+        """Return values of z that part the table into ranges of about so many rows."""
         step = max(rows // 256, 1)
         sample = np.sort(np.concatenate([np.empty(0, np.uint32), *(batch["z"][::step] for batch in self.batches)]))
-        cuts = np.unique(sample[rows // step :: rows // step])
+        return np.unique(sample[rows // step :: rows // step])
+
+    def _sorted(self, rows: int) -> Iterator[NDArray[np.void]]:
+        # Parts are ranges of z, so each is sorted alone and the time grows in proportion to the rows.
+        cuts = self._cuts(rows)
         bounds = [np.r_[0, np.searchsorted(batch["z"], cuts), len(batch)] for batch in self.batches]
         for start, stop in itertools.pairwise(range(len(cuts) + 2)):
             pieces = [batch[at[start] : at[stop]] for batch, at in zip(self.batches, bounds, strict=True)]
@@ -111,6 +129,16 @@ def make_rows(
     if names is not None:
         rows["name"] = names
     return rows.take(rows["z"].argsort())
+
+
+def _repeats(rows: NDArray[np.void], reach: NDArray[np.float64]) -> NDArray[np.intp]:
+    """Return the lesser row of each pair within ``reach``. Which that is does not depend on the order of the rows."""
+    from scipy.spatial import KDTree  # which exports need not wait for
+
+    tree = KDTree(np.column_stack([rows[axis] for axis in "zyx"]) / reach, compact_nodes=False, balanced_tree=False)
+    pairs = tree.query_pairs(1, output_type="ndarray")
+    order = np.lexsort([rows[name][pairs] for name in ("x", "y", "z", "peak", "size")])
+    return np.asarray(pairs[np.arange(len(pairs)), order[:, 0]])
 
 
 def _in_order(rows: NDArray[np.void]) -> NDArray[np.void]:

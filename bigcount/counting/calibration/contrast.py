@@ -71,7 +71,7 @@ def sample_in(sampler: Sampler, windows: list[Box], diameter: Lengths) -> Nuclei
     dark = join([]) if are_sure(bright) else sampler.run(windows, [Trial(diameter, is_inverted=True)])[0]
 
     def are_nuclei(found: Detections, opposite: Detections, least: float) -> bool:
-        if not _outweighs(found, opposite, least):
+        if not (_outweighs(found, opposite, least) or (found is bright and _outshines(found, opposite))):
             return False
         if lie_among_blanks(found):  # a clipped background has no dark bumps to go by
             if _are_like_noise(found):
@@ -146,6 +146,12 @@ def _weights(found: Detections) -> NDArray[np.float64]:
 
 def _outweighs(found: Detections, opposite: Detections, least: float) -> bool:
     return bool(found["confidence"].sum() >= least and _weights(found).sum() > _CLEAR_EXCESS * _weights(opposite).sum())
+
+
+def _outshines(found: Detections, opposite: Detections) -> bool:
+    """Tell whether a nucleus is far brighter than any opposite bump is dark, however many of those there are."""
+    brighter = found["contrast"] > _CLEAR_EXCESS * opposite["contrast"].max(initial=0)
+    return bool(found["confidence"][brighter].sum() >= _ONE_NUCLEUS)
 
 
 def _are_like_noise(found: Detections) -> bool:

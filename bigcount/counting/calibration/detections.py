@@ -27,7 +27,7 @@ DETECTION = np.dtype(
 )
 Detections = NDArray[np.void]
 
-_DOUBTFUL, _SURE = 1.5, 4.5  # logits of lying in a nucleus, between which confidence rises from 0 to 1
+_DOUBTFUL, _SURE = 2.0, 5.0  # logits of lying in a nucleus, between which confidence rises from 0 to 1
 _DEEPER = 2.0  # how those logits grow with the logarithm of a nucleus's size
 _CONVINCING = 0.4  # mean confidence
 _DIMMEST = 0.02  # of a window's greatest relief: the least that is taken for its nuclei's contrast

@@ -84,6 +84,11 @@ class Method(Protocol):
     def growth(self) -> LabelGrowth:
         """The rule by which the method's cores grow to whole nuclei."""
 
+    @property
+    def same_centre(self) -> Lengths | None:
+        """The input voxels within which two cores' centres are one nucleus's, or None if each core is a nucleus."""
+        return None
+
     def source(self, block: Box) -> Box:
         """Return the input voxels that ``find`` reads for a block of the method's grid."""
 

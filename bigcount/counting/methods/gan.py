@@ -24,7 +24,7 @@ from bigcount.counting.lighting import REACH, Lighting, Stripes
 from bigcount.counting.methods import Method
 from bigcount.counting.predict import LEVELS, Prediction, level_of, nuclei_among, predict, predict_in_floats
 from bigcount.errors import BigcountError
-from bigcount.geometry import Box, Lengths, Reader, Shape, reader_of
+from bigcount.geometry import Box, Lengths, Reader, Shape, as_lengths, reader_of
 from bigcount.io.volume import Volume
 from bigcount.measuring.labels import LabelGrowth, pack_votes
 from bigcount.networks.model import CELL, HEADS, OUTPUT_ZERO, Intensity, Model
@@ -40,6 +40,7 @@ _BY_VOTES = LabelGrowth(OUTPUT_ZERO, 4, follows_votes=True)
 _SURFACE, _FARTHEST = 37, 0.5  # of 255; and the most diameters from a core
 _FAR_OUTSIDE = OUTPUT_ZERO // 2  # a byte of the map of what lies inside nuclei
 _LAYER_BYTES, _CORE_BYTES = 12, 18  # for each voxel: while the generator runs, and while cores are found
+_SAME_CENTRE = 0.3  # diameters; the parts of a broken core vote for one place, and the smallest nuclei lie 0.5 apart
 _USUAL_THRESHOLD = 0.4
 _SHIFTS = np.linspace(-0.2, 0.2, 9)  # of the threshold, for the report's curve
 _PAPER = "Han et al., “Nuclei counting in microscopy images with three dimensional generative adversarial networks”"
@@ -119,6 +120,11 @@ class Gan(Method):
     def growth(self) -> LabelGrowth:
         config = self.model.config
         return _BY_VOTES if config.votes else LabelGrowth(_SURFACE, _FARTHEST * config.diameter, is_widened=True)
+
+    @property
+    def same_centre(self) -> Lengths | None:
+        config = self.model.config
+        return as_lengths(np.multiply(self.grid.step, _SAME_CENTRE * config.diameter)) if config.votes else None
 
     def source(self, block: Box) -> Box:
         return self.stripes.source(self._input(block))
