@@ -36,7 +36,7 @@ _WIDTHS, _FLATNESSES = (4, 8, 16, 32, 64), (1, 2.5, 6)  # the first guesses: vox
 _SMALLEST, _LARGEST = (1.5, 3, 3), 100  # voxels
 _PLACES, _PLACE_NUCLEI, _PLACE_VOXELS = 3, 4.5, 2**23  # tried with each guess: their number, side and most voxels
 _GUESSES_TRIED, _SMALLEST_SEEN = 4, 0.7  # the latter is a share of a guess
-_STRIDE = 1.5  # the generator's sizes lean toward the diameter that it was told, so a step goes further than they say
+_STRIDE = 1.2  # the generator's sizes lean toward the diameter that it was told, so a step goes further than they say
 _MOST_STEPS, _SETTLED = 5, 0.03
 _OVER_SMALL = 1.33  # the most that the diameter exceeds the small nuclei, which are lost sooner than large ones
 _KEPT_BY_STEP, _KEPT_WITHIN_MASK, _KEPT_WITHOUT_STRIPES = 0.25, 0.5, 0.6  # the least shares of the evidence
@@ -129,7 +129,7 @@ def finer_diameter(sampler: Sampler, sample: NucleiSample) -> Lengths | None:
         return None
     diameter = _bounded(np.multiply(sample.trial.diameter, FINER), sampler.volume.shape)
     midway = diameter * _size_ratios(join([smaller, sample.fullest(1).found]), diameter)
-    return as_lengths(midway.clip(diameter, sample.trial.diameter))
+    return as_lengths(midway.clip(np.divide(diameter, _FITTING), sample.trial.diameter))
 
 
 def second_population(sampler: Sampler, sample: NucleiSample, factor: float) -> Detections:
@@ -189,8 +189,8 @@ def _settle(sampler: Sampler, sample: NucleiSample) -> NucleiSample:
         if np.allclose(trial.diameter, sample.trial.diameter, rtol=_SETTLED):
             break
         (found,) = sampler.run(sample.windows, [trial])
-        # Among debris of all sizes, the steps could go on and on.
-        if evidence(found) <= _KEPT_BY_STEP * evidence(sample.found):
+        # Among debris of all sizes the steps could go on and on, so there each must be a gain.
+        if evidence(found) <= (_KEPT_BY_STEP if are_sure(found) else 1) * evidence(sample.found):
             break
         sample = NucleiSample(sample.windows, trial, found)
     return sample
