@@ -8,7 +8,7 @@ import pytest
 import bigcount
 
 #: The weak spots of docs/model.md, with the error that each must not exceed.
-KNOWN_MISSES = {"rods of 5 to 1 among balls": 0.07, "a slab 1 nuclei thick": 0.22, "a slab 2 nuclei thick": 0.05}
+KNOWN_MISSES = {"a slab 1 nuclei thick": 0.12}
 
 
 @pytest.mark.parametrize("kind", ["sparse", "empty", "shapes", "faces", "diameter", "light", "batch"])

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -44,3 +46,17 @@ def test_a_box_gives_positions_in_the_whole_volume(count):
     assert result.nuclei[["z", "y", "x", "x_um"]].to_numpy().tolist() == [pytest.approx([20, 45, 60, 60], abs=0.5)]
     assert (result.summary["shape"], result.summary["box"]) == ([40, 64, 80], [[4, 40], [32, 64], [0, 75]])
     assert result.summary["volume_mm3"] == pytest.approx(36 * 32 * 75e-9)
+
+
+@given(st.integers(0, 999), st.integers(0, 60), st.integers(1, 5))
+def test_of_two_cores_with_one_centre_the_larger_stays_however_the_rows_were_cut(seed, rows, batches):
+    rng, reach = np.random.default_rng(seed), (1.5, 3.3, 3.3)
+    centres, sizes = rng.uniform(0, 20, (rows, 3)).round(2), rng.permutation(rows) + 1
+    cut = np.array_split(rng.permutation(rows), batches)
+    table = Table(
+        [make_rows(centres[at], np.ones(len(at), np.uint8), sizes[at], None) for at in cut], (21,) * 3, None, None
+    )
+    with mock.patch("bigcount.results.table._PART_ROWS", 8):
+        kept = np.concatenate([part["core_voxels"] for part in table.without_repeats(reach).parts()])
+    is_near = np.linalg.norm((centres[:, None] - centres) / reach, axis=-1) <= 1
+    assert sorted(kept) == sorted(sizes[~(is_near & (sizes > sizes[:, None])).any(axis=1)])

@@ -112,7 +112,7 @@ def _first_trial(
         # Clipping at the ground takes the dark bumps away, so only confidence and contrast tell nuclei from noise.
         weights = (bright["confidence"] ** 2 + 1e-9) * bright["contrast"]
         return Trial(diameter, weighted_quantile(bright["contrast"], 0.5, weights))
-    clear = within[within["beside_blanks"] <= _BESIDE_BLANKS]
+    clear = clear_of_blanks(within)
     contrast = _typical_contrast(clear if len(clear) else bright, dark)
     return Trial(diameter, contrast, blanks, least_contrast=_ISLAND * contrast)
 
@@ -120,6 +120,11 @@ def _first_trial(
 def blanks_around(found: Detections) -> tuple[float, ...]:
     """Return the values that may be a mask's or a margin's, in the windows of these detections."""
     return tuple(sorted({0.0, *found["blank"].tolist()}))
+
+
+def clear_of_blanks(found: Detections) -> Detections:
+    """Return the detections that have few blank values around them."""
+    return np.asarray(found[found["beside_blanks"] <= _BESIDE_BLANKS])
 
 
 def lie_among_blanks(found: Detections) -> bool:

@@ -17,6 +17,7 @@ from bigcount.counting.calibration.contrast import (
     NucleiSample,
     blanks_around,
     boxes_around,
+    clear_of_blanks,
     is_mask,
     lie_among_blanks,
     sample_in,
@@ -39,7 +40,8 @@ _GUESSES_TRIED, _SMALLEST_SEEN = 4, 0.7  # the latter is a share of a guess
 _STRIDE = 1.2  # the generator's sizes lean toward the diameter that it was told, so a step goes further than they say
 _MOST_STEPS, _SETTLED = 5, 0.03
 _OVER_SMALL = 1.33  # the most that the diameter exceeds the small nuclei, which are lost sooner than large ones
-_KEPT_BY_STEP, _KEPT_WITHIN_MASK, _KEPT_WITHOUT_STRIPES = 0.25, 0.5, 0.6  # the least shares of the evidence
+_KEPT_BY_STEP, _KEPT_WITHIN_MASK, _KEPT_WITHOUT_STRIPES = 0.25, 0.25, 0.6  # the least shares of the evidence
+_DOUBTFUL_MIDDLE = 0.6  # the share of the light of doubtful detections that is in smaller ones than the diameter
 FINER = 0.55  # of the diameter: where smaller nuclei are looked for
 _DEEPEST_TRIED = 7  # of those smaller nuclei
 _SECOND_POPULATION = 0.1  # of the number of nuclei
@@ -163,6 +165,8 @@ def _try_guesses(
     found, voxels = sampler.run_each(trials), [sum(box.size for box in boxes) for _, boxes in trials]
     # The generator takes far smaller things to be larger than they are. Those are left to the next guess.
     found = [f[(f["extent"] / guess).prod(axis=1) > _SMALLEST_SEEN**3] for f, guess in zip(found, guesses, strict=True)]
+    if blanks:  # within a mask, its islands say nothing of the nuclei
+        found = list(map(clear_of_blanks, found))
     return guesses, found, np.divide(list(map(evidence, found)), voxels)
 
 
@@ -189,8 +193,8 @@ def _settle(sampler: Sampler, sample: NucleiSample) -> NucleiSample:
         if np.allclose(trial.diameter, sample.trial.diameter, rtol=_SETTLED):
             break
         (found,) = sampler.run(sample.windows, [trial])
-        # Among debris of all sizes the steps could go on and on, so there each must be a gain.
-        if evidence(found) <= (_KEPT_BY_STEP if are_sure(found) else 1) * evidence(sample.found):
+        # Among debris of all sizes, the steps could go on and on.
+        if evidence(found) <= _KEPT_BY_STEP * evidence(sample.found):
             break
         sample = NucleiSample(sample.windows, trial, found)
     return sample
@@ -224,6 +228,8 @@ def _size_ratios(found: Detections, diameter: Lengths, stride: float = 1) -> NDA
     # Small nuclei matter by their number, and large ones by their area.
     small, large = weighted_quantile(sizes, 0.15, weights), weighted_quantile(sizes, 0.75, weights * np.exp(2 * sizes))
     middle = min(stride * (small + large) / 2, small + np.log(_OVER_SMALL))
+    if not are_sure(found):  # doubtful small things are as likely to be debris, so sizes go by their light
+        middle = stride * weighted_quantile(sizes, _DOUBTFUL_MIDDLE, weights * found["contrast"] * np.exp(3 * sizes))
     z, y, x = middle + stride * np.average(logs - sizes[:, None], axis=0, weights=weights)
     return np.exp([z, (y + x) / 2, (y + x) / 2])
 

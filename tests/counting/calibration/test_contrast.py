@@ -88,3 +88,13 @@ def test_noise_whose_background_was_subtracted_holds_no_nuclei(count, smoothing)
 def test_a_few_nuclei_among_clipped_noise_are_counted_alone(count):
     centres = scattered((32, 96, 96), pitch=32)
     assert count(clipped(balls((32, 96, 96), centres, brightness=100), 1.5)).count == len(centres)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_few_nuclei_are_counted_alone_among_many_bumps_and_dips_of_texture(count, seed):
+    shape = (48, 128, 128)
+    texture = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=shape), 3)
+    centres = scattered(shape, pitch=24)[seed::13]
+    assert count(balls(shape, centres, background=500) + 40 * texture / texture.std(), diameter=10).count == len(
+        centres
+    )

@@ -42,7 +42,7 @@ def test_a_diameter_that_does_not_fit_is_named_with_a_better_one(count):
 def test_a_second_population_is_counted_or_else_named(count):
     large, small = scattered((64, 96, 96), pitch=32, jitter=1), scattered((16, 96, 96)) + np.array([60, 0, 0])
     image = balls((80, 96, 96), large, diameter=22) + balls((80, 96, 96), small, diameter=7.5, background=0, noise=0)
-    assert count(image).count == pytest.approx(len(large) + len(small), rel=0.03)  # a large one may split
+    assert count(image).count == len(large) + len(small)
     given = count(image, diameter=23)
     assert given.count < len(large) + len(small) / 2
     assert "too small for this diameter" in " ".join(given.summary["warnings"])
