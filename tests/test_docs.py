@@ -55,6 +55,7 @@ def folder(script, tmp_path_factory):
         yield path
 
 
+@pytest.mark.slow
 def test_the_tutorial_can_be_followed(folder):
     for command in re.findall(r"(?m)^\$ bigcount (.+)", TUTORIAL.read_text("utf-8")):
         if "--marks" not in command:  # which takes a person's clicks
@@ -68,6 +69,7 @@ def test_the_tutorial_can_be_followed(folder):
     assert bigcount.load("wrong").warnings[0].startswith("The diameter does not fit")
 
 
+@pytest.mark.slow
 def test_the_examples_of_the_library_run(folder, capsys):
     variables = run_python(LIBRARY)
     assert variables["evaluation"].overall.f1 > 0.9

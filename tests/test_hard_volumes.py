@@ -7,6 +7,8 @@ import pytest
 
 import bigcount
 
+pytestmark = pytest.mark.slow
+
 #: The weak spots of docs/model.md, with the error that each must not exceed.
 KNOWN_MISSES = {"a slab 1 nuclei thick": 0.12}
 

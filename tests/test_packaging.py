@@ -4,7 +4,10 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
 
+
+@pytest.mark.slow
 def test_the_wheel_holds_every_module_and_the_weights_and_runs_the_demo(root, tmp_path):
     source = shutil.copytree(root, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "__pycache__"))
     build = "from setuptools import build_meta; build_meta.build_wheel('..')"
@@ -27,6 +30,7 @@ def test_the_wheel_holds_every_module_and_the_weights_and_runs_the_demo(root, tm
     assert re.search(r"Found +\d{3} nuclei", run.stdout)
 
 
+@pytest.mark.slow
 def test_the_array_example_runs(root):
     command = [sys.executable, root / "examples/count_an_array.py"]
     run = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -4,6 +4,8 @@ import pytest
 
 from benchmarks.accuracy.tables import Bench, sources
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("options", "least"), [({}, 0.95), ({"estimate": True}, 0.95), ({"method": "watershed"}, 0.9)], ids=str

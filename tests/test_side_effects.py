@@ -75,6 +75,7 @@ assert "torch" not in sys.modules
 
 
 @pytest.mark.parametrize("script", [SETTINGS, WITHOUT_TORCH], ids=["changes no setting", "imports no torch"])
+@pytest.mark.slow
 def test_the_library_is_silent_and(tmp_path, script):
     np.save(tmp_path / "image.npy", balls(SHAPE, scattered(SHAPE, jitter=1)))
     run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)

@@ -10,8 +10,8 @@ from benchmarks.speed import stand_ins
 from benchmarks.speed.suite import stages, targets
 
 TASK = "blockwise.task blockwise.run blockwise.checkpoint:_redo_if_changed counting.count:find_in_block"
-MERGE = "counting.count:count_volume counting.count:make_table counting.merge"
-ARRIVAL = f"{MERGE} counting.count:map_method blockwise.checkpoint:checkpointed_map"
+MERGE = "counting.count:count_volume counting.count:make_table counting.cores:merge_seams"
+ARRIVAL = f"{MERGE} counting.count:find_in_blocks blockwise.checkpoint:checkpointed_map"
 
 
 def test_every_benchmark_imports():
@@ -31,7 +31,7 @@ def test_the_stages_name_places_that_exist(monkeypatch, gone):
     ("outer_to_inner", "stage"),
     [
         (f"{TASK} counting.predict resample blockwise.run io.volume", "read"),
-        (f"{TASK} counting.predict networks.torch_runtime networks.integer", "generator"),
+        (f"{TASK} counting.predict networks.torch_runtime", "generator"),
         (f"{TASK} counting.foreground", "other"),
         (f"{TASK} resample blockwise.checkpoint:_HashingReader.read", "resample"),
         ("blockwise.task blockwise.run counting.sensitivity counting.predict", "report"),

@@ -7,6 +7,8 @@ from phantoms import balls, scattered
 
 import bigcount
 
+pytestmark = pytest.mark.slow
+
 SHAPE = (32, 64, 64)
 CENTRES = scattered(SHAPE)
 

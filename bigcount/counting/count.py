@@ -49,7 +49,7 @@ logger = logging.getLogger("bigcount")
 def count_volume(
     runner: Runner, volume: Volume, options: Options, out: OutputFolder | None, shared_diameter: PerAxis | None = None
 ) -> Result:
-    """Count the nuclei in a volume that ``options.apply`` has passed, and write the result to ``out`` if there is one.
+    """Count the nuclei in a volume from ``batch.list_volumes``, and write the result to ``out`` if there is one.
 
     ``shared_diameter`` was estimated for a whole batch, and stands if it fits this volume.
     """
@@ -67,23 +67,23 @@ def count_volume(
 
         # Plan the blocks.
         plan, checkpoint = plan_blocks(runner, volume, calibration, options, folder, stamp)
-        maps = BlockMaps.open(checkpoint, plan.tiling) if checkpoint and options.labels else None
+        label_maps = BlockMaps.open(checkpoint, plan.tiling) if checkpoint and options.labels else None
 
         # Map each block to the parts of cores in it. Blocks run as the merge asks for them.
         tally = Counter[str]()
-        blocks = find_in_blocks(runner, readable, plan, checkpoint, maps, options.progress, tally)
+        blocks = find_in_blocks(runner, readable, plan, checkpoint, label_maps, options.progress, tally)
         stack.callback(blocks.close)
 
         # Merge the parts across the seams, and keep the cores that are nuclei.
-        part_ids = PartIds(plan.tiling.grid) if maps else None
+        part_ids = PartIds(plan.tiling.grid) if label_maps else None
         cores = merge_seams(blocks, plan.tiling, part_ids) if calibration.has_nuclei else ()
         table = make_table(cores, plan.method, volume, calibration.diameter_voxels)
         warnings = _log_warnings(volume, table, calibration, options)
 
         # Measure whole nuclei, and find the region of each.
         labels = regions = None
-        if folder and checkpoint and maps and part_ids:
-            grower = _label_grower(plan.method, maps, part_ids, table)
+        if folder and checkpoint and label_maps and part_ids:
+            grower = _label_grower(plan.method, label_maps, part_ids, table)
             labels = Labelling(runner, volume, readable, table, grower, folder, options.progress).run(checkpoint.work)
             table = table.with_columns(labels.columns)
         if options.atlas:
@@ -212,14 +212,16 @@ def find_in_blocks(
     readable: Callable[[], Volume],
     plan: Plan,
     checkpoint: Checkpoint | None,
-    maps: BlockMaps | None,
+    label_maps: BlockMaps | None,
     progress: Progress,
     tally: Counter[str],
 ) -> Generator[tuple[Box, BlockCores], None, None]:
     """Yield each block with the parts of cores in it, in any order. Saved blocks add to ``tally["reused"]``."""
     tiling, method = plan.tiling, plan.method
-    work = functools.partial(find_in_block, method, runner.device, maps=maps, versions=runner.resources.versions)
-    has_map = (lambda block: maps.path(block).exists()) if maps else None
+    work = functools.partial(
+        find_in_block, method, runner.device, label_maps=label_maps, versions=runner.resources.versions
+    )
+    has_map = (lambda block: label_maps.path(block).exists()) if label_maps else None
     with (
         closing(map_blocks(runner, readable, tiling, work, method.source, checkpoint, has_map)) as blocks,
         Bar(progress, "Counting", tiling.block_count, unit=" blocks") as bar,
@@ -237,7 +239,7 @@ def find_in_block(
     device: Device,
     block: Box,
     read: Reader,
-    maps: BlockMaps | None = None,
+    label_maps: BlockMaps | None = None,
     versions: dict[str, str] | None = None,
 ) -> Arrays:
     """Do one block's work, on a worker: find its cores, and keep its map if labels are wanted."""
@@ -245,9 +247,9 @@ def find_in_block(
         require_same(versions, library_versions())
     backend = get_backend(device)
     with backend.own_queue():
-        found = method.find(backend, block, read, mapped=maps is not None)
-    if maps:
-        maps.save(block, found.map)
+        found = method.find(backend, block, read, mapped=label_maps is not None)
+    if label_maps:
+        label_maps.save(block, found.map)
     return found.to_arrays()
 
 
@@ -269,10 +271,10 @@ def _log_warnings(volume: Volume, table: Table, calibration: Calibration, option
     return warnings
 
 
-def _label_grower(method: Method, maps: BlockMaps, part_ids: PartIds, table: Table) -> LabelGrower | None:
+def _label_grower(method: Method, label_maps: BlockMaps, part_ids: PartIds, table: Table) -> LabelGrower | None:
     """Give the cores in the blocks' maps their ids in the table, and return what grows them, unless there are none."""
-    maps.number(part_ids.ids(table.names()), part_ids.firsts)
-    return LabelGrower(maps, method.grid, method.growth) if len(table) else None
+    label_maps.number(part_ids.ids(table.names()), part_ids.firsts)
+    return LabelGrower(label_maps, method.grid, method.growth) if len(table) else None
 
 
 def _describe_count(

@@ -15,6 +15,7 @@ from bigcount.networks.model import CELL, HEADS, OUTPUT_ZERO, Intensity, Model, 
 DISTANCES = 1 / (1 + np.exp((OUTPUT_ZERO - np.arange(256)) * HEADS["distance"].step))
 LEVELS = np.rint(255 * DISTANCES).astype(np.uint8)  #: the same, of 255
 CONTRAST_STEP = 1 / 1024  #: of a typical nucleus's contrast
+_LEAST_OF_SPAN = 0.06  # a core that is darker lies in a hole, such as a vessel, whose wall looks like a hollow nucleus
 _HIGHEST = 1000  # times that contrast; which keeps sums exact
 _VOTE_PARTS = round(1 / HEADS["votes"].step)  # of a voxel
 
@@ -32,13 +33,14 @@ class Prediction:
     distance: Array  #: of the block's shape; see ``DISTANCES``
     #: The other heads, (z, y, x, channels) on the block's cells. Empty where a generator has none.
     heads: dict[str, Array] = field(default_factory=dict)
-    #: Takes the positions of voxels, and gives their heights over the ground, in ``CONTRAST_STEP``.
-    heights: Callable[[list[Array]], Array] = lambda _: 0
+    #: Takes the positions of voxels, and gives their heights over the ground in ``CONTRAST_STEP``: as shares of a
+    #: typical nucleus's contrast, and of their place's span.
+    heights: Callable[[list[Array]], list[Array]] = lambda _: []
 
     def cores(self, backend: Backend, level: int, shape: Shape, body: Array | None = None) -> BlockCores:
         """Find the cores above ``level``. Where the generator votes, they are centred on their mean vote.
 
-        Their ``means`` are then the three sizes in the steps of that head, and the contrast in ``CONTRAST_STEP``.
+        Their ``means`` are then the three sizes in the steps of that head, and the two ``heights``.
         Without votes there are none.
         """
         if not self.heads:
@@ -63,7 +65,7 @@ class Prediction:
         centres = [_VOTE_PARTS * along + way for along, way in zip(position, self.votes(position), strict=True)]
         first = 3 * self._cell(position)
         sizes = [self.heads["sizes"].ravel()[first + axis].astype(np.int32) - OUTPUT_ZERO for axis in range(3)]
-        return [_VOTE_PARTS, *centres, *(_VOTE_PARTS * value for value in (*sizes, self.heights(position)))]
+        return [_VOTE_PARTS, *centres, *(_VOTE_PARTS * value for value in (*sizes, *self.heights(position)))]
 
     def _cell(self, position: list[Array]) -> Array:
         z, y, x = ((along - start) // CELL for along, start in zip(position, self.block.start, strict=True))
@@ -103,10 +105,12 @@ def predict(
         for name, values in drawn.items():
             heads[name][in_cells(part).within(cells)] = values[in_cells(part).within(in_cells(around))]
 
-    def heights(position: list[Array]) -> Array:
+    def heights(position: list[Array]) -> list[Array]:
         z, y, x = (along - start for along, start in zip(position, seen.start, strict=True))
-        over = (image[z, y, x] - lighting.ground[z // CELL, y // CELL, x // CELL]) / np.float32(contrast)
-        return xp.rint(over.clip(0, _HIGHEST) / np.float32(CONTRAST_STEP)).astype(np.int32)
+        cell = z // CELL, y // CELL, x // CELL
+        over, span = image[z, y, x] - lighting.ground[cell], lighting.span[cell] + np.float32(CONTRAST_STEP * contrast)
+        shares = (over / np.float32(contrast)).clip(0, _HIGHEST), (over / span).clip(0, 1)
+        return [xp.rint(share / np.float32(CONTRAST_STEP)).astype(np.int32) for share in shares]
 
     return Prediction(block, _under_ceiling(distance, model), heads, heights)
 
@@ -136,5 +140,6 @@ def nuclei_among(cores: Cores, config: ModelConfig, shape: Shape, level: int, le
     """
     keep = ((cores.centres >= -0.5) & (cores.centres < np.subtract(shape, 0.5))).all(axis=1)
     keep &= (cores.sizes >= config.min_core) & (cores.peaks > level + config.min_rise / HEADS["distance"].step)
-    keep &= (cores.means[:, 3:] * CONTRAST_STEP > least_contrast).all(axis=1)
+    if config.votes and len(keep):
+        keep &= (cores.means[:, 3:] * CONTRAST_STEP > (least_contrast, _LEAST_OF_SPAN)).all(axis=1)
     return replace(cores, peaks=LEVELS[cores.peaks]).select(keep)

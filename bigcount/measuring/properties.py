@@ -6,6 +6,9 @@ measurement follows from the totals. To add a measurement:
 1. Give it a column in ``measure``. The table, ``Result.nuclei`` and the exports follow.
 2. If it needs a new sum, add that to ``SHAPE_SUMS`` and ``_shape_terms``, or, if it reads the image, to
    ``INTENSITY_SUMS`` and ``_intensity_terms``.
+
+Those terms are always added. A maximum also needs its own way of joining in ``sum_block`` and ``labels.Labelling``,
+and a surface area needs the labels beyond a block.
 """
 
 import math

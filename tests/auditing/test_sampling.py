@@ -113,6 +113,7 @@ def test_a_sample_without_errors_still_has_an_interval():
         ("F1 0.99, only misses, in one clump", 0.04),
     ],
 )
+@pytest.mark.slow
 def test_the_interval_covers_the_truth_of_simulated_audits(root, name, margin):
     benchmark = runpy.run_path(str(root / "benchmarks/accuracy/audit.py"))
     figures = benchmark["measure"](benchmark["SCENARIOS"][name], volumes=2, samples=150)

@@ -30,6 +30,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_count_prints_the_result_and_shows_what_it_assumed(folder, device):
     run = bigcount("count", "stack.tif", "-o", "out", "--diameter", "5", "--device", device, cwd=folder)
     assert (run.returncode, run.stdout) == (0, "24 nuclei\n")
@@ -38,6 +39,7 @@ def test_count_prints_the_result_and_shows_what_it_assumed(folder, device):
     assert len((folder / "out/nuclei.csv").read_text().splitlines()) == 25
 
 
+@pytest.mark.slow
 def test_json_prints_the_summary_whose_settings_repeat_the_run(folder):
     first = bigcount("count", "no_z_step.tif", "-o", "a", "--diameter=7", "--spacing=.7,.7,.6", "--json", cwd=folder)
     assert first.stdout == (folder / "a/summary.json").read_text()
@@ -66,6 +68,7 @@ def test_json_prints_the_summary_whose_settings_repeat_the_run(folder):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_ends_in_one_line_and_no_output(folder, arguments, cause):
     run = bigcount("count", *arguments.split(), "-o", "out", "--diameter", "5", cwd=folder)
     assert run.returncode != 0
@@ -75,6 +78,7 @@ def test_a_mistake_ends_in_one_line_and_no_output(folder, arguments, cause):
     assert not (folder / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_corrupt_chunk_gives_no_total(folder):
     run = bigcount("count", "corrupt.zarr", "-o", "out", "--diameter", "10", cwd=folder)
     assert (run.returncode, run.stdout) == (1, "")
@@ -83,12 +87,14 @@ def test_a_corrupt_chunk_gives_no_total(folder):
     assert not (folder / "out").exists()
 
 
+@pytest.mark.slow
 def test_the_demo_finds_nearly_the_true_count(tmp_path):
     found, true = map(int, re.findall(r"(\d+) nuclei", bigcount("demo", "-o", "out", cwd=tmp_path).stdout))
     assert found == pytest.approx(true, rel=0.02)
     assert json.loads((tmp_path / "out/summary.json").read_text())["count"] == found
 
 
+@pytest.mark.slow
 def test_trained_weights_can_be_counted_with(folder):
     assert bigcount("train", "counter", "-o", "m.safetensors", "--steps=2", "--batch=2", cwd=folder).returncode == 0
     run = bigcount("count", "stack.tif", "-o", "out", "--diameter=5", "--model=m.safetensors", "--json", cwd=folder)
@@ -103,6 +109,7 @@ def test_help_loads_no_heavy_library(arguments):
     assert not {"numpy", "torch", "dask", "zarr", "pandas"} & set(run.stderr.split())
 
 
+@pytest.mark.slow
 def test_a_spcyclegan_paints_volumes_that_can_be_counted_and_evaluated(folder):
     for command in (
         "train spcyclegan stack.tif -o painter --diameter 5 --size small --steps 100",

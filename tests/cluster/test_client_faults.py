@@ -8,6 +8,8 @@ import signal
 import pytest
 from processes import saved_blocks, until
 
+pytestmark = pytest.mark.slow
+
 ENDINGS = {signal.SIGINT: "Interrupted before the result", signal.SIGTERM: "Terminated before the result"}
 
 

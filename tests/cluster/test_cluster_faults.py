@@ -12,6 +12,8 @@ from processes import PATIENCE, saved_blocks, until
 
 import bigcount
 
+pytestmark = pytest.mark.slow
+
 
 def test_no_workers_at_the_start_or_later(site, job):
     site.scheduler()

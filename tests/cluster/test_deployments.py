@@ -16,6 +16,8 @@ import bigcount
 from bigcount.blockwise.cluster import local_client
 from bigcount.networks.model import SHIPPED, load_model, write_tensors
 
+pytestmark = pytest.mark.slow
+
 # ruff: noqa: F811
 
 

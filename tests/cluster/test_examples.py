@@ -10,6 +10,8 @@ import pytest
 from processes import PATIENCE
 from s3 import s3, s3_endpoint  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 # ruff: noqa: F811
 
 

@@ -5,7 +5,10 @@ import random
 import shutil
 import time
 
+import pytest
 from processes import saved_blocks, until
+
+pytestmark = pytest.mark.slow
 
 #: What shows that a run has reached a phase, and how many seconds may pass from then until the kill.
 PHASES = {

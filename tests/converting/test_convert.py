@@ -66,6 +66,7 @@ def assert_same_volumes(source, store, channel=0):
     start=st.sampled_from([0, 0, 3]),
     kind=st.sampled_from(["zarr", "zarr", "numpy", "dask"]),
 )
+@pytest.mark.slow
 def test_any_layout_gives_the_same_voxels_and_their_means(
     convert, miniature, tmp_path_factory, leading, shape, chunks, dtype, spacing, start, kind
 ):
@@ -129,6 +130,7 @@ def test_the_window_covers_the_one_bright_plane_of_a_thin_stack():
 
 
 @pytest.mark.parametrize("layout", ["planes", "colours", "odd chunks", "time in chunks"])
+@pytest.mark.slow
 def test_each_stored_chunk_is_decoded_once(convert, miniature, decodes, voxels, stack, tmp_path, layout):
     source, axes, expected = tmp_path / "in.zarr", None, voxels
     if layout == "planes":

@@ -50,6 +50,7 @@ def test_raw_files_and_arrays_are_left_as_they_are(runner, miniature, voxels, tm
 
 @settings(max_examples=8)
 @given(start=st.tuples(*[st.integers(0, 9)] * 3), seed=st.integers(0, 99))
+@pytest.mark.slow
 def test_any_box_reads_the_same_from_one_decoding(runner, miniature, decodes, stack, voxels, tmp_path, start, seed):
     decodes.clear()
     (volume,) = open_volumes(stack, Selection(box=[(at, None) for at in start]))

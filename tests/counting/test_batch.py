@@ -36,6 +36,7 @@ def count_all(count):
     return lambda *sources, **options: bigcount.count_all(*sources, **count.keywords, **options)
 
 
+@pytest.mark.slow
 def test_one_volume_in_every_format_gives_the_identical_table(count_all, tmp_path):
     sources = []
     for kind, write in WRITERS.items():
@@ -47,6 +48,7 @@ def test_one_volume_in_every_format_gives_the_identical_table(count_all, tmp_pat
     assert len({(tmp_path / "out" / folder / "nuclei.csv").read_bytes() for folder in batch.counts.folder}) == 1
 
 
+@pytest.mark.slow
 def test_a_folder_as_people_keep_it_gives_one_table_and_a_rerun_does_only_what_is_missing(tmp_path):
     names = {"control/Embryo 2.TIF": 2, "control/Embryo 10.tif": 10, "traité/Embryo 2.TIF": 3, "zzz/=1+1;=2.tif": 4}
     for name, nuclei in names.items():
@@ -83,6 +85,7 @@ def test_a_folder_as_people_keep_it_gives_one_table_and_a_rerun_does_only_what_i
 
 
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+@pytest.mark.slow
 def test_no_file_name_becomes_a_formula(count_all, tmp_path, monkeypatch, delimiter):
     monkeypatch.chdir(tmp_path)
     names = ["=cmd.tif", "+1.tif", "-2.tif", "@sum.tif", " =3.tif", "a;=4.tif", "b\t=5.tif", "c,=6.tif"]
@@ -96,6 +99,7 @@ def test_no_file_name_becomes_a_formula(count_all, tmp_path, monkeypatch, delimi
     assert not [cell for cell in cells if cell.startswith(tuple("=+-@"))]
 
 
+@pytest.mark.slow
 def test_a_time_series_is_counted_point_by_point_in_its_nuclear_channel(count, count_all, tmp_path):
     series = np.stack([[balls(SHAPE, []), balls(SHAPE, CENTRES[:nuclei])] for nuclei in (3, 0, 5)])
     metadata = {"axes": "TCZYX", "Channel": {"Name": ["actin", "Hoechst 33342"]}}
@@ -109,6 +113,7 @@ def test_a_time_series_is_counted_point_by_point_in_its_nuclear_channel(count, c
         count(tmp_path / "movie.ome.tif", diameter=10)
 
 
+@pytest.mark.slow
 def test_volumes_that_belong_together_share_one_estimate_which_added_files_do_not_move(
     count_all, tmp_path, monkeypatch
 ):
@@ -143,6 +148,7 @@ def test_volumes_that_belong_together_share_one_estimate_which_added_files_do_no
     assert "a" in asked or "b" in asked
 
 
+@pytest.mark.slow
 def test_a_batch_with_no_option_finds_its_diameter_and_a_rerun_reads_nothing(count_all, tmp_path, monkeypatch):
     save(tmp_path / "in/full.tif")
     save(tmp_path / "in/empty.tif", 0)

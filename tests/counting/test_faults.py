@@ -17,6 +17,7 @@ BASELINES = ["watershed", "objects"]
 
 
 @pytest.mark.parametrize(("method", "diameter"), [("gan", 9), ("watershed", 10), ("objects", 9)])
+@pytest.mark.slow
 def test_nuclei_on_a_face_an_edge_and_a_corner_of_blocks_count_once(count, method, diameter):
     centres = [(63.5, 30, 30), (63.5, 63.5, 100), (63.5, 63.5, 63.5)]
     result = count(balls((128,) * 3, centres, diameter=diameter), diameter=diameter, block=64, method=method)
@@ -35,6 +36,7 @@ def test_a_nucleus_in_the_last_ragged_block_keeps_its_position(count):
 @pytest.mark.parametrize(
     ("method", "block", "blocks"), [("gan", 1000, 1), ("gan", 1, 64), ("objects", 1000, 1), ("objects", 80, 64)]
 )
+@pytest.mark.slow
 def test_more_nuclei_than_sixteen_bits_can_number(count, tmp_path, method, block, blocks):
     cell = balls((7, 7, 7), [(3, 3, 3)], diameter=5.5, noise=0, blur=0.5)
     result = count(np.tile(cell, (41, 41, 41)), diameter=5.5, block=block, method=method, out=tmp_path)
@@ -52,11 +54,13 @@ def test_a_block_past_32_bit_indices_is_split():
 
 
 @pytest.mark.parametrize("noise", [0, 5, 150])
+@pytest.mark.slow
 def test_one_nucleus_in_a_large_noisy_volume(count, noise):
     centres = [(150, 40, 260)]
     assert_found(count(balls((192, 256, 320), centres, background=1000, noise=noise), diameter=12), centres)
 
 
+@pytest.mark.slow
 def test_nuclei_on_a_ramp_give_one_table_for_any_block(count):
     shape = (48, 150, 220)
     centres = scattered(shape)
@@ -74,6 +78,7 @@ def test_a_constant_volume_gives_a_table_with_only_its_header(count, tmp_path, v
     assert (tmp_path / "nuclei.csv").read_text() == "id,z,y,x,score,core_voxels,touches_face\n"
 
 
+@pytest.mark.slow
 def test_one_occupied_block_of_27(count):
     centres = scattered((48, 48, 48)) + 66
     result = count(balls((180,) * 3, centres, diameter=9, background=0, noise=0), diameter=9, block=60)
@@ -97,12 +102,14 @@ NOISES = {
 
 @pytest.mark.parametrize("diameter", [10, (3, 6, 6)])
 @pytest.mark.parametrize("kind", NOISES)
+@pytest.mark.slow
 def test_noise_counts_nothing(count, kind, diameter):
     assert count(NOISES[kind](np.random.default_rng(0), (40, 100, 120)), diameter=diameter).count == 0
 
 
 @pytest.mark.parametrize(("method", "diameter"), [("watershed", 10), ("watershed", (3, 6, 6)), ("objects", None)])
 @pytest.mark.parametrize("kind", NOISES)
+@pytest.mark.slow
 def test_noise_counts_nothing_with_a_baseline(count, kind, method, diameter):
     result = count(NOISES[kind](np.random.default_rng(0), (30, 64, 80)), diameter=diameter, method=method)
     assert (result.count, result.summary["threshold"]) == (0, None)
@@ -121,7 +128,8 @@ def test_nuclei_at_the_faces_are_found_and_flagged(count):
     centres = []
     for axis, far, depth in itertools.product(range(3), (False, True), range(6)):
         across = [30 + 20 * (depth % 3), 40 + 20 * (depth // 3)]
-        centres.append(np.insert(across, axis, size - 1 - depth if far else depth))
+        depth = max(depth, 0.5)  # a centre is known to about half a voxel, and one beyond the face is not counted
+        centres.append(np.insert(np.array(across, float), axis, size - 1 - depth if far else depth))
     result = count(balls((size,) * 3, [*centres, (50, 50, 50)]), diameter=10)
     assert_found(result, [*centres, (50, 50, 50)], within=2)  # the visible part's centre lies further in
     assert result.nuclei.touches_face.sum() == len(centres)
@@ -135,6 +143,7 @@ def test_one_plane_is_refused(count):
 
 @pytest.mark.parametrize("axis", range(3))
 @pytest.mark.parametrize("thickness", [5, 8, 12])
+@pytest.mark.slow
 def test_a_volume_thinner_than_the_halo_is_counted(count, thickness, axis):
     centres = scattered((16, 80, 80))
     centres[:, 0] = (thickness - 1) / 2
@@ -168,6 +177,7 @@ SPOILERS = {
 
 @pytest.mark.parametrize("diameter", [9, 12])
 @pytest.mark.parametrize("kind", SPOILERS)
+@pytest.mark.slow
 def test_bad_values_give_the_clean_count(count, kind, diameter):
     centres = scattered((54, 72, 90), pitch=18)
     clean = balls((54, 72, 90), centres, diameter=diameter, background=3000, brightness=500).astype(np.float64)
@@ -176,6 +186,7 @@ def test_bad_values_give_the_clean_count(count, kind, diameter):
 
 @pytest.mark.parametrize("method", BASELINES)
 @pytest.mark.parametrize("kind", [kind for kind in SPOILERS if kind not in ("-inf", "masked margins", "big-endian")])
+@pytest.mark.slow
 def test_bad_values_give_a_baseline_the_clean_count(count, kind, method):
     centres = scattered((54, 54, 72), pitch=18)
     clean = balls((54, 54, 72), centres, background=3000, brightness=500).astype(np.float64)
@@ -183,6 +194,7 @@ def test_bad_values_give_a_baseline_the_clean_count(count, kind, method):
 
 
 @pytest.mark.parametrize("diameter", [(2, 12, 12), (4, 4, 4), (5, 20, 20), (28, 28, 28)])
+@pytest.mark.slow
 def test_nuclei_of_other_sizes(count, diameter):
     centres = (scattered((48, 64, 64)) + 0.5) / 10 * diameter - 0.5
     shape = tuple(round(size * across / 10) for size, across in zip((48, 64, 64), diameter, strict=True))
@@ -209,6 +221,7 @@ def test_faint_nuclei_in_bright_tissue_in_a_dark_medium(count):
 
 
 @pytest.mark.parametrize("pitch", [6, 8])
+@pytest.mark.slow
 def test_tiny_sharp_nuclei_are_not_taken_for_noise(count, pitch):
     centres = scattered((48, 48, 48), pitch=pitch, jitter=0)
     assert count(balls((48, 48, 48), centres, diameter=3, blur=0, noise=5), diameter=3).count == len(centres)

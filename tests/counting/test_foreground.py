@@ -59,6 +59,7 @@ def test_the_faintest_nuclei_that_the_generator_finds_are_kept(device, no_rule, 
 
 
 @pytest.mark.parametrize("diameter", [9, 14])
+@pytest.mark.slow
 def test_the_generator_runs_only_near_nuclei(count, drawn, no_rule, diameter):
     # One lies on the corner of eight tiles, and one in the last plane of a ragged one.
     centres = np.array([(63.5, 63.5, 63.5), (126, 180, 20)]) * diameter / 9
@@ -81,6 +82,7 @@ def test_shaded_photon_noise_is_background(count, drawn):
     assert sum(drawn) <= light.size / 5
 
 
+@pytest.mark.slow
 def test_the_rule_changes_no_row_in_real_tissue(count, data, no_rule):
     index = pd.read_csv(data / "nuclei/index.csv").query("name.str.match('cellos|bbbc050-test')")
 

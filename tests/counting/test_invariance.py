@@ -39,6 +39,7 @@ def test_thousands_of_touching_nuclei_are_counted(count, scene, dense):
     ("block", "chunks", "workers"),
     [(1, (64, 64, 64), 2), ((60, 200, 110), (7, 170, 33), 1), (None, (110, 170, 230), 5)],
 )
+@pytest.mark.slow
 def test_blocks_chunks_and_workers_do_not_change_the_table(device, dense, whole, tmp_path, block, chunks, workers):
     zarr.create_array(tmp_path, data=dense, chunks=chunks)
     workers = workers if device == "cpu" else 1
@@ -47,6 +48,7 @@ def test_blocks_chunks_and_workers_do_not_change_the_table(device, dense, whole,
     assert result.nuclei.to_csv() == whole
 
 
+@pytest.mark.slow
 def test_the_container_does_not_change_the_table(count, dense, whole, tmp_path):
     tifffile.imwrite(tmp_path / "stack.tif", dense, compression="zstd")
     sharded = zarr.create_array(tmp_path / "a.zarr", data=dense, chunks=(32, 32, 32), shards=(64, 96, 128))
@@ -54,6 +56,7 @@ def test_the_container_does_not_change_the_table(count, dense, whole, tmp_path):
         assert count(source, diameter=10).nuclei.to_csv() == whole
 
 
+@pytest.mark.slow
 def test_worker_processes_give_the_table_that_threads_give(dense, tmp_path):
     expected = bigcount.count(dense, diameter=10, device="cpu").nuclei.to_csv()
     zarr.create_array(tmp_path, data=dense, chunks=(64, 64, 64))
@@ -73,6 +76,7 @@ def test_worker_processes_give_the_table_that_threads_give(dense, tmp_path):
     block=st.tuples(st.integers(1, 100), st.integers(1, 150), st.integers(1, 40)),
     holes=st.booleans(),
 )
+@pytest.mark.slow
 def test_ragged_volumes_give_one_table(count, dense, shape, diameter, chunks, block, holes):
     image = dense[: shape[0], : shape[1], : shape[2]].astype(np.float32)
     if holes:

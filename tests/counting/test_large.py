@@ -39,6 +39,7 @@ def watched():
         yield client, tally
 
 
+@pytest.mark.slow
 def test_30000_blocks_start_at_once_and_few_exist_at_a_time(watched, tmp_path):
     client, tally = watched
     zarr.create_array(tmp_path / "in", shape=(480, 512, 512), chunks=(16, 16, 16), dtype="uint16")
@@ -91,6 +92,7 @@ def test_a_fast_reader_does_not_run_ahead_of_a_slow_model(tmp_path):
     assert max(ahead) <= 4
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_50_stacks(tmp_path):
     def held_after(stacks):
         for index in stacks:
@@ -119,6 +121,7 @@ def test_truncated_weights_and_an_unwritable_output_fail_before_any_task(watched
     assert tally.total == 0
 
 
+@pytest.mark.slow
 def test_the_dry_run_plans_terabytes_and_writes_nothing(data, tmp_path):
     source = data / "formats/omezarr/v05_idr_4007801_metadata_only.zarr"
     command = [sys.executable, "-m", "bigcount_cli", "count", source, "-o", tmp_path / "out", "--dry-run"]
@@ -130,6 +133,7 @@ def test_the_dry_run_plans_terabytes_and_writes_nothing(data, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["gan", "watershed", "objects"])
+@pytest.mark.slow
 def test_the_plan_is_the_runs_and_its_memory_and_output_are_not_exceeded(tmp_path, method):
     zarr.create_array(tmp_path / "in", data=np.tile(TISSUE, (4, 4, 4)), chunks=(64, 64, 64))
     options = {"diameter": 10, "method": method, "block": 256, "workers": 1, "device": "cpu"}
@@ -148,6 +152,7 @@ print(json.dumps([summary, int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/pro
     assert sum(path.stat().st_size for path in (tmp_path / "out").rglob("*")) < plan["output_bytes"]
 
 
+@pytest.mark.slow
 def test_default_blocks_shrink_to_fit_and_a_plan_that_cannot_is_refused_with_both_numbers(tmp_path, monkeypatch):
     zarr.create_array(tmp_path, shape=(2048,) * 3, chunks=(64, 64, 64), dtype="uint16")
     with (

@@ -41,6 +41,7 @@ def test_gain_and_offset_change_nothing_and_missing_voxels_are_0(device):
 
 
 @pytest.mark.parametrize("axis", range(3))
+@pytest.mark.slow
 def test_nuclei_in_a_tenth_of_the_light_are_found(count, axis):
     centres = scattered((64, 64, 64))
     image = balls((64, 64, 64), centres) * np.where(np.indices((64, 64, 64))[axis] < 32, 1, 0.1)

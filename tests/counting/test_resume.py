@@ -41,6 +41,7 @@ def run(count, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["gan", "watershed", "objects"])
+@pytest.mark.slow
 def test_a_second_run_reads_no_voxel_and_leaves_the_table_untouched(count, store, tmp_path, monkeypatch, method):
     first = count(store, out=tmp_path / "out", method=method)
     written = (tmp_path / "out/nuclei.csv").stat().st_mtime_ns
@@ -51,6 +52,7 @@ def test_a_second_run_reads_no_voxel_and_leaves_the_table_untouched(count, store
     assert (tmp_path / "out/nuclei.csv").stat().st_mtime_ns == written
 
 
+@pytest.mark.slow
 def test_a_run_that_died_in_the_middle_of_writing_goes_on(run, store, tmp_path):
     run(store)
     table = (tmp_path / "out/nuclei.csv").read_bytes()
@@ -63,6 +65,7 @@ def test_a_run_that_died_in_the_middle_of_writing_goes_on(run, store, tmp_path):
     assert not list(tmp_path.rglob("*.partial"))
 
 
+@pytest.mark.slow
 def test_another_number_of_workers_keeps_the_earlier_blocks(tmp_path):
     image = np.tile(IMAGE, (2, 2, 2))
     first, again = (bigcount.count(image, diameter=10, out=tmp_path, workers=n, device="cpu") for n in (1, 4))
@@ -71,11 +74,13 @@ def test_another_number_of_workers_keeps_the_earlier_blocks(tmp_path):
 
 
 @pytest.mark.parametrize("change", [{"diameter": 11}, {"threshold": 0.7}, {"method": "watershed"}, {"block": 100}])
+@pytest.mark.slow
 def test_another_option_reuses_nothing(run, store, tmp_path, change):
     assert (run(store), run(store, **change)) == (0, 0)
     assert len(list(tmp_path.rglob("*.blocks"))) == 1
 
 
+@pytest.mark.slow
 def test_another_model_under_the_same_name_reuses_nothing(run, store, tmp_path):
     model = load_model()
     tensors = {name: torch.tensor(values) for name, values in model.tensors.items()}
@@ -85,6 +90,7 @@ def test_another_model_under_the_same_name_reuses_nothing(run, store, tmp_path):
         assert run(store, model=tmp_path / "model") == 0
 
 
+@pytest.mark.slow
 def test_another_release_reuses_nothing(run, store, monkeypatch):
     run(store)
     monkeypatch.setattr(counting, "release", lambda: "another")
@@ -113,6 +119,7 @@ def test_a_chunk_that_changed_under_its_old_size_and_date_is_counted_again(run, 
 
 
 @pytest.mark.parametrize("kind", ["numpy", "dask", "tiff"])
+@pytest.mark.slow
 def test_any_kind_of_input_resumes_only_while_its_voxels_are_the_same(run, store, tmp_path, kind):
     def source(image):
         zarr.open_array(store)[:] = image
@@ -122,6 +129,7 @@ def test_any_kind_of_input_resumes_only_while_its_voxels_are_the_same(run, store
     assert [run(source(image)) for image in (IMAGE, IMAGE, IMAGE[::-1])] == [0, BLOCKS, 0]
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_input_resumes_and_is_read_only_once(count, run, store, tmp_path, monkeypatch):
     run(store)
     assert run(copy := shutil.copytree(store, tmp_path / "scratch.zarr", copy_function=shutil.copy)) == BLOCKS
@@ -129,6 +137,7 @@ def test_a_copy_of_the_input_resumes_and_is_read_only_once(count, run, store, tm
     assert count(copy, diameter=10, out=tmp_path / "out").summary["blocks_reused"] == BLOCKS
 
 
+@pytest.mark.slow
 def test_altered_and_renamed_work_files_are_not_trusted(run, store, tmp_path):
     run(store)
     note, (journal,) = tmp_path / "out/.bigcount/calibration.note", tmp_path.glob("out/.bigcount/*.blocks")
@@ -140,6 +149,7 @@ def test_altered_and_renamed_work_files_are_not_trusted(run, store, tmp_path):
     assert run(store, block=None) == 0
 
 
+@pytest.mark.slow
 def test_an_input_that_changes_during_the_run_gives_no_total(count, run, store, tmp_path, monkeypatch):
     def merge_and_write(*arguments, merge=counting.merge_seams):
         yield from merge(*arguments)

@@ -20,6 +20,7 @@ def striped(image, axis, seed=0):
 
 
 @pytest.mark.parametrize("axis", [1, 2])
+@pytest.mark.slow
 def test_faint_nuclei_in_glowing_tissue_are_counted_under_deep_stripes(count, axis):
     result = count(striped(GLOWING, axis))
     assert result.summary["stripes_along"] == "zyx"[axis]
@@ -27,26 +28,31 @@ def test_faint_nuclei_in_glowing_tissue_are_counted_under_deep_stripes(count, ax
 
 
 @pytest.mark.parametrize(("offset", "margin"), [(0, 0), (0, 100), (-4000, np.nan), (-32_768, np.nan)])
+@pytest.mark.slow
 def test_neither_a_margin_nor_an_offset_hides_stripes(count, offset, margin):
     image = np.pad(striped(GLOWING, 2) + offset, ((0, 0), (0, 0), (32, 0)), constant_values=margin)
     assert count(image).count == pytest.approx(len(CENTRES), rel=0.03)
 
 
+@pytest.mark.slow
 def test_flicker_is_removed_too(count):
     flicker = np.exp(np.random.default_rng(0).normal(0, 0.05, (SHAPE[0], 1, 1)))
     assert count(GLOWING * flicker).count == pytest.approx(len(CENTRES), rel=0.03)
 
 
 @pytest.mark.parametrize("pitch", [10, 12])
+@pytest.mark.slow
 def test_rows_of_nuclei_are_no_stripes(count, pitch):
     rows = scattered(SHAPE, pitch=pitch, jitter=0)
     assert count(balls(SHAPE, rows, background=4000), diameter=10).count == len(rows)
 
 
+@pytest.mark.slow
 def test_stripes_alone_count_nothing(count):
     assert count(striped(balls(SHAPE, [], background=4000), 2), diameter=7).count == 0
 
 
+@pytest.mark.slow
 def test_the_blocks_do_not_change_the_table(count):
     whole, cut = (count(striped(GLOWING, 2), diameter=7, block=block) for block in (512, 32))
     assert cut.summary["blocks"] > whole.summary["blocks"]

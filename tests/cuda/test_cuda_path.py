@@ -9,6 +9,8 @@ import torch
 
 from bigcount.backend import get_backend
 
+pytestmark = pytest.mark.slow
+
 SHARED_CALLS = {"LocalCUDACluster", "cupy.Stream", "cupy.memGetInfo", "cucim.label", "cupy.bincount", "cupy.maximum.at"}
 CALLS = {
     "gan": {"cupy.from_dlpack", "cupy.where", "cupy.get_current_stream"}

@@ -116,6 +116,7 @@ def test_real_labels_against_themselves(data):
     assert (pair.score, pair.diameter_voxels) == (Score(23, 0, 0, 31, 31), (18, 30, 30))
 
 
+@pytest.mark.slow
 def test_the_command_prints_a_table_or_json_without_torch_or_distributed(tmp_path, labels):
     counted = result(CENTRES[:3])
     (tmp_path / "out").mkdir()

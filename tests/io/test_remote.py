@@ -36,6 +36,7 @@ def point_at(monkeypatch, endpoint):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_a_store_on_s3_is_read_and_stamped(s3, tmp_path, layout):
     url = s3.upload(write(tmp_path, **LAYOUTS[layout]))
     first, second = open_volumes(url)

@@ -32,6 +32,7 @@ def test_a_model_carries_its_settings(tmp_path):
     torch.testing.assert_close(load_generator(loaded).state_dict(), generator.state_dict())
 
 
+@pytest.mark.slow
 def test_the_released_weights_of_format_1_still_count_and_outline(count):
     path, centres = Path(__file__).with_name("format_1.safetensors"), scattered((48, 80, 96))
     assert load_model(path).config == ModelConfig("folded", 16, 40, 3, threshold=0.55, min_core=4, min_rise=0)

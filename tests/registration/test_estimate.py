@@ -61,6 +61,7 @@ def run(device, tmp_path_factory):
         yield run
 
 
+@pytest.mark.slow
 def test_neighbours_and_references_together_beat_either(run, tmp_path):
     planes = block(6)
     sections, origins = cut(planes)
@@ -71,6 +72,7 @@ def test_neighbours_and_references_together_beat_either(run, tmp_path):
     assert max(error["references"], error["sequential"]) < 0.5 * error["affine"]
 
 
+@pytest.mark.slow
 def test_a_reference_of_something_else_is_flagged_and_the_neighbours_stand_in(run):
     planes = block(5)
     sections, origins = cut(planes)
@@ -81,6 +83,7 @@ def test_a_reference_of_something_else_is_flagged_and_the_neighbours_stand_in(ru
     assert length(errors(alignment, origins)[2]) < 0.5
 
 
+@pytest.mark.slow
 def test_a_bent_cone_keeps_its_curve_and_its_taper_across_windows(run, monkeypatch):
     monkeypatch.setattr(solve, "_WINDOW", 18)
     along = np.linspace(-1, 1, 28)
@@ -129,6 +132,7 @@ def test_what_cannot_be_registered_is_refused(run):
         run(sections, [np.zeros((SIDE, SIDE))] * 2)
 
 
+@pytest.mark.slow
 def test_every_tensor_is_made_on_the_chosen_device(run, monkeypatch):
     """One that is made without a device has no values here, and on a GPU it would be in the wrong place."""
     planes = block(3)

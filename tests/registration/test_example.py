@@ -4,6 +4,7 @@ import sys
 import pytest
 
 
+@pytest.mark.slow
 def test_registered_sections_count_within_two_percent(root):
     command = [sys.executable, root / "examples/count_serial_sections.py"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()

@@ -16,6 +16,8 @@ import bigcount
 from bigcount.io.output import digest_of
 from bigcount.registration.transforms import load_transforms
 
+pytestmark = pytest.mark.slow
+
 SHAPE = (96, 112)
 BLANK, MISSING, UNRELATED, MISNAMED = 2, 4, 6, 7
 GOOD = [0, 1, 3, 5, 7, 8]

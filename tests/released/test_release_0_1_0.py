@@ -71,6 +71,7 @@ def test_a_folder_is_counted_into_again(count):
     assert bigcount.export("count", "napari").read_text().count("\n") == result.count + 1
 
 
+@pytest.mark.slow
 def test_pairs_are_trained_on():
     bigcount.train_counter("counter.safetensors", bigcount.Recipe(1, batch=1, side=24), pairs="pairs", device="cpu")
     assert Path("counter.safetensors").is_file()

@@ -12,6 +12,8 @@ from bigcount.networks.model import ModelConfig
 from bigcount.report.thumbnails import gather_pictures
 from bigcount.report.volume import render_report
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "</script><img src=x onerror=\"document.title='run'\"> {{ 1 + 1 }} & 'µ'"
 SHAPE = (24, 64, 96)
 CENTRES = scattered((48, 64, 96), jitter=2) * (0.5, 1, 1)

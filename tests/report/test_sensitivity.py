@@ -13,6 +13,7 @@ def image():
 
 
 @pytest.mark.parametrize(("method", "threshold"), [("gan", 0.6), ("watershed", 900), ("objects", 700)])
+@pytest.mark.slow
 def test_a_sample_that_is_the_whole_volume_gives_the_true_counts(study, image, method, threshold):
     summary, *_, curve = study(image, method=method, threshold=threshold, diameter=10)
     assert threshold in curve["thresholds"]

@@ -29,6 +29,7 @@ def test_parts_of_any_size_make_one_table_in_order_of_position(sizes, shape, row
 
 
 @pytest.mark.parametrize("centres", [[], scattered((32, 48, 48))], ids=["empty", "full"])
+@pytest.mark.slow
 def test_csv_parquet_and_the_data_frame_hold_the_same_table(count, tmp_path, centres):
     image = balls((32, 48, 48), centres)
     result = count(image, diameter=3, spacing=0.3, out=tmp_path)

@@ -13,6 +13,8 @@ from bigcount.training import adapt
 from bigcount.training.counter import CountingGan
 from bigcount.training.recipe import TrainingOptions
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", autouse=True)
 def few_steps():

@@ -26,6 +26,7 @@ def train(path, recipe=RECIPE, workers=0, settings=SETTINGS, **options):
     return load_model(path)
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_a_run_with_any_number_of_workers(tmp_path):
     first = train(tmp_path / "a").sha256
     assert train(tmp_path / "b", workers=1).sha256 == first
@@ -74,6 +75,7 @@ def test_a_loss_that_is_not_finite_changes_no_weight():
     assert all(weight.isfinite().all() for weight in gan.networks.parameters())
 
 
+@pytest.mark.slow
 def test_the_papers_preset_learns_raw_distances_and_counts_blockwise(tmp_path):
     recipe = replace(PRESETS["paper"], steps=100, side=24, judged_side=24)
     train_counter(tmp_path / "m", recipe, settings=replace(PAPER, depth=3), device="cpu")

@@ -41,6 +41,7 @@ def weights_in(network):
     return sum(weight.numel() for weight in network.parameters())
 
 
+@pytest.mark.slow
 def test_the_published_size_has_cyclegans_five_networks(sample, batches, device):
     gan = CycleGan(replace(SIZES["published"], slices=1), sample.specimen, batches.crop, RECIPE, device)
     assert [weights_in(network) / 1e6 for network in gan.generators] == pytest.approx([11.6] * 3, abs=0.2)
@@ -59,6 +60,7 @@ def test_the_spatial_loss_reaches_the_painter(sample, batches):
     assert not torch.allclose(*gradients)
 
 
+@pytest.mark.slow
 def test_a_short_run_paints_bright_nuclei_in_place_and_leaves_a_report(tissue, tmp_path, device):
     train(tissue, tmp_path / "p", replace(RECIPE, steps=250), device=device)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["p", "p.losses.csv", "p.losses.png", "p.samples.png"]
@@ -77,6 +79,7 @@ def test_a_short_run_paints_bright_nuclei_in_place_and_leaves_a_report(tissue, t
     torch.testing.assert_close(painter.paint(np.random.default_rng(2), slices)[:10], image[:10])
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_as_an_unbroken_one(tissue, tmp_path, steps_taken):
     taken = steps_taken(CycleGan, stop=15)
     with pytest.raises(KeyboardInterrupt):

@@ -46,7 +46,7 @@ FINER = 0.55  # of the diameter: where smaller nuclei are looked for
 _DEEPEST_TRIED = 7  # of those smaller nuclei
 _SECOND_POPULATION = 0.1  # of the number of nuclei
 _FITTING = 1.1  # the most that fitting sizes differ from the diameter
-_MOST_REFINED = 1.45  # the most that a given diameter is corrected by
+_LEAST_REFINED, _MOST_REFINED = (1.25, 1.15, 1.15), 1.45  # the ratios by which a given diameter is corrected
 _ALIKE = (1.4, 1.25, 1.25)  # the ratios up to which two diameters give much the same count
 
 
@@ -115,7 +115,7 @@ def refine(sampler: Sampler, sample: NucleiSample) -> Lengths | None:
     if fits(sample) or not are_sure((settled := _settle(sampler, sample)).found):
         return None
     ratios = np.array(settled.trial.diameter) / given
-    if abs(np.log(ratios)).max() < _STRIDE * np.log(_FITTING) or finer_diameter(sampler, settled):
+    if (abs(np.log(ratios)) < np.log(_LEAST_REFINED)).all() or finer_diameter(sampler, settled):
         return None
     return as_lengths(float(f"{length:.3g}") for length in given * ratios.clip(1 / _MOST_REFINED, _MOST_REFINED))
 
@@ -143,7 +143,8 @@ def second_population(sampler: Sampler, sample: NucleiSample, factor: float) -> 
     excess = max(int((whole.shape[0] - _DEEPEST_TRIED * diameter[0]) / 2), 0)
     window = Box.spanning([(whole.start[0] + excess, whole.stop[0] - excess), *whole.spans[1:]])
     (found,) = sampler.run([window], [replace(sample.trial, diameter=diameter)])
-    found = apart_from(found, usual.found)
+    # A nucleus that is far too large may have left doubtful crumbs, which do not count it.
+    found = apart_from(found, usual.found if factor < 1 else usual.found[usual.found["confidence"] > 0])
     least = max(_SECOND_POPULATION * usual.found["confidence"].sum() * window.size / whole.size, 3)
     return found if found["confidence"].sum() > least else found[:0]
 

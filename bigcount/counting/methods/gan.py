@@ -40,7 +40,7 @@ _BY_VOTES = LabelGrowth(OUTPUT_ZERO, 4, follows_votes=True)
 _SURFACE, _FARTHEST = 37, 0.5  # of 255; and the most diameters from a core
 _FAR_OUTSIDE = OUTPUT_ZERO // 2  # a byte of the map of what lies inside nuclei
 _LAYER_BYTES, _CORE_BYTES = 12, 18  # for each voxel: while the generator runs, and while cores are found
-_SAME_CENTRE = 0.3  # diameters; the parts of a broken core vote for one place, and the smallest nuclei lie 0.5 apart
+_SAME_CENTRE = 0.35  # diameters; the parts of a broken core vote for one place, and the smallest nuclei lie 0.5 apart
 _USUAL_THRESHOLD = 0.4
 _SHIFTS = np.linspace(-0.2, 0.2, 9)  # of the threshold, for the report's curve
 _PAPER = "Han et al., “Nuclei counting in microscopy images with three dimensional generative adversarial networks”"
@@ -54,8 +54,9 @@ class Gan(Method):
     INFO = MethodInfo(
         "learned counter",
         "The volume was resampled to a fixed nucleus size, and a 3D convolutional network ({weights}) predicted a "
-        f"distance map, after {_PAPER}. Each 26-connected component of the map "
-        "above {threshold} was one nucleus, except for specks, if its centre lay inside the volume.",
+        f"distance map, after {_PAPER}. Touching nuclei were parted by the centres that it predicted. "
+        "Each 26-connected component of the map above {threshold} was one nucleus if its centre lay inside the volume, "
+        "except for specks, faint ones, and the smaller of two with one centre.",
         runs_network=True,
     )
     SAMPLED_CELL = 52, 4

@@ -39,7 +39,7 @@ class Grid:
         """Return the grid of half the spacing."""
         return Grid(self.extent, self.spacing / 2, self.device)
 
-    def halve(self, controls: Tensor) -> Tensor:
+    def subdivide_controls(self, controls: Tensor) -> Tensor:
         """Return the same deformation on the ``halved`` grid."""
         for axis, count in zip((-2, -1), self.halved().shape, strict=True):
             old = controls.movedim(axis, -1)

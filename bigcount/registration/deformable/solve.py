@@ -52,8 +52,8 @@ class RegistrationOptions:
     """The method and the weights of a registration, which are checked when they are given."""
 
     method: str = "simultaneous"
-    gamma: float = 1.0  #: the paper's γ, the weight of the neighbours against the references
-    stiffness: float = 1.0  #: the paper's λ, the weight of the regulariser
+    gamma: float = 1.0  #: the paper's γ, the neighbours' weight against the references'; 1 is the tuned default
+    stiffness: float = 1.0  #: the paper's λ, the weight of the regulariser; 1 is the tuned default
     cells: int = 24  #: of the finest grid of control points, along the volume's longer side
     size: int = 768  #: the most pixels along that side while fields are estimated
 
@@ -189,7 +189,7 @@ def _minimise(energy: Energy, finest: Grid) -> Fields:
     fields = Fields(controls, controls[1:])
     for halving in range(_HALVINGS + 1):
         if halving:
-            grid, fields = grid.halved(), Fields(*map(grid.halve, fields))
+            grid, fields = grid.halved(), Fields(*map(grid.subdivide_controls, fields))
         if halving == _HALVINGS:
             energy = _with_blur_sigma(energy, grid, fields.controls)
         level = grid.at(max(grid.spacing / _PIXELS_A_CELL, energy.finest))

@@ -43,6 +43,7 @@ def test_a_zero_background_is_no_margin(sample):
 
 
 @pytest.mark.parametrize("options", [{}, {"diameter": 10}], ids=str)
+@pytest.mark.slow
 def test_the_islands_that_a_mask_leaves_are_no_nuclei(count, options):
     shape, centres = (48, 128, 128), scattered((48, 64, 64))[:12]
     islands = [centre for centre in scattered(shape, pitch=24) if max(centre[1:]) > 76]
@@ -80,17 +81,20 @@ def clipped(image, smoothing):
 
 
 @pytest.mark.parametrize("smoothing", [0, 2])
+@pytest.mark.slow
 def test_noise_whose_background_was_subtracted_holds_no_nuclei(count, smoothing):
     with pytest.raises(BigcountError, match="too empty"):
         count(clipped(balls((32, 96, 96), []), smoothing))
 
 
+@pytest.mark.slow
 def test_a_few_nuclei_among_clipped_noise_are_counted_alone(count):
     centres = scattered((32, 96, 96), pitch=32)
     assert count(clipped(balls((32, 96, 96), centres, brightness=100), 1.5)).count == len(centres)
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_a_few_nuclei_are_counted_alone_among_many_bumps_and_dips_of_texture(count, seed):
     shape = (48, 128, 128)
     texture = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=shape), 3)

@@ -12,6 +12,7 @@ def tissue(diameter):
 
 
 @pytest.mark.parametrize("diameter", [(5, 5, 5), (3, 15, 15), (22, 22, 22), (17, 10, 10)])
+@pytest.mark.slow
 def test_the_estimate_is_near_the_true_size_and_gives_the_true_count(count, diameter):
     result = count(tissue(diameter))
     assert result.summary["diameter_estimated"]
@@ -19,6 +20,7 @@ def test_the_estimate_is_near_the_true_size_and_gives_the_true_count(count, diam
     assert result.count == 64
 
 
+@pytest.mark.slow
 def test_the_estimate_is_in_micrometres_ignores_chunks_and_repeats_the_run(count):
     image, spacing = tissue((4, 12, 12)), (1.5, 0.5, 0.5)
     first = count(image, spacing=spacing)
@@ -28,6 +30,7 @@ def test_the_estimate_is_in_micrometres_ignores_chunks_and_repeats_the_run(count
 
 
 @pytest.mark.parametrize("spacing", [(1, 3, 1), (1, 1, 3)], ids=str)
+@pytest.mark.slow
 def test_nuclei_are_round_in_micrometres_where_y_and_x_are_sampled_unequally(count, spacing):
     result = count(tissue(12 / np.array(spacing)), spacing=spacing)
     assert result.summary["diameter"] == pytest.approx([12] * 3, rel=0.2)
@@ -35,6 +38,7 @@ def test_nuclei_are_round_in_micrometres_where_y_and_x_are_sampled_unequally(cou
 
 
 @pytest.mark.parametrize("axis", range(3))
+@pytest.mark.slow
 def test_a_stack_may_be_thinner_than_a_nucleus_along_any_axis(count, axis):
     centres = scattered((16, 96, 96)) * (0, 1, 1) + (3.5, 0, 0)
     assert count(balls((8, 96, 96), centres).swapaxes(0, axis)).count == len(centres)
@@ -46,6 +50,7 @@ def test_dark_planes_do_not_halve_the_nuclei(count):
     assert count(image).count == 64
 
 
+@pytest.mark.slow
 def test_one_nucleus_is_enough(count):
     assert count(balls((60, 150, 150), [(40, 120, 30)], diameter=14)).count == 1
 

@@ -18,6 +18,7 @@ IMAGE = balls(SHAPE, CENTRES)
 
 
 @pytest.mark.parametrize("diameter", [None, 7.5, 10, 13.3])
+@pytest.mark.slow
 def test_a_good_count_has_no_warning(count, diameter):
     result = count(IMAGE, diameter=diameter)
     assert (result.count, result.summary["warnings"]) == (len(CENTRES), [])
@@ -30,6 +31,7 @@ def test_a_diameter_that_is_a_little_off_is_corrected_and_one_that_fits_is_not(c
     assert fitting["diameter_fitted_voxels"] == [10] * 3
 
 
+@pytest.mark.slow
 def test_a_diameter_that_does_not_fit_is_named_with_a_better_one(count):
     result = count(IMAGE, diameter=20, spacing=0.5)
     warning = result.summary["warnings"][0]
@@ -39,6 +41,7 @@ def test_a_diameter_that_does_not_fit_is_named_with_a_better_one(count):
     assert count(IMAGE, diameter=better, spacing=0.5).count == len(CENTRES)
 
 
+@pytest.mark.slow
 def test_a_second_population_is_counted_or_else_named(count):
     large, small = scattered((64, 96, 96), pitch=32, jitter=1), scattered((16, 96, 96)) + np.array([60, 0, 0])
     image = balls((80, 96, 96), large, diameter=22) + balls((80, 96, 96), small, diameter=7.5, background=0, noise=0)
@@ -57,6 +60,7 @@ def test_mere_bleed_through_is_named(count, tmp_path, share, is_named):
     assert any("bleed-through" in warning and "--channel DAPI" in warning for warning in warnings) == is_named
 
 
+@pytest.mark.slow
 def test_a_warning_reaches_the_log_the_summary_the_table_and_both_pages(count, tmp_path, caplog):
     caplog.set_level(logging.WARNING)  # the cluster has silenced pytest's handler
     (tmp_path / "in").mkdir()

@@ -17,7 +17,7 @@ def random_controls(seed, size):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_finer_grid_holds_the_same_deformation(seed):
     grid, controls = random_controls(seed, 1)
-    finer = grid.halved().at(1).displacement(grid.halve(controls))
+    finer = grid.halved().at(1).displacement(grid.subdivide_controls(controls))
     np.testing.assert_allclose(finer, grid.at(1).displacement(controls), atol=1e-3)
 
 
