@@ -258,7 +258,9 @@ def make_table(cores: Iterable[Cores], method: Method, volume: Volume, diameter_
     grid, voxels = method.grid, np.prod(method.grid.step)
     rows = [make_rows(grid.to_input(c.centres), c.peaks, c.sizes * voxels, c.names) for c in method.accept(cores)]
     table = Table(rows, volume.shape, volume.spacing_um, diameter_voxels, volume.origin)
-    return table.without_repeats(method.same_centre) if method.same_centre else table
+    if method.same_centre:
+        table.drop_repeats(method.same_centre)
+    return table
 
 
 def _log_warnings(volume: Volume, table: Table, calibration: Calibration, options: Options) -> list[str]:

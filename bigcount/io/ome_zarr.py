@@ -83,7 +83,7 @@ def create_levels(pyramid: Pyramid) -> None:
 def write_shards(pyramid: Pyramid, level: int, position: Sequence[int], box: Box, voxels: NDArray[Any]) -> None:
     """Write a box of whole shards, at ``position`` on the leading axes. Each shard must have one writer.
 
-    The shards are put together here because zarr does it at a third of the speed, on a single thread for all tasks.
+    The shards are put together here because zarr does it more slowly, and on a single thread for all tasks.
     """
     layout = pyramid.levels[level]
     if box.snap(layout.shard).intersect(Box.of(layout.shape)) != box:

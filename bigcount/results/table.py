@@ -72,7 +72,7 @@ class Table:
         )
         return densities(sum(int((z & y & x).sum()) for z, y, x in within), inner.size, self.spacing_um)
 
-    def without_repeats(self, reach: Lengths) -> Table:
+    def drop_repeats(self, reach: Lengths) -> None:
         """Drop the smaller of any two cores whose centres lie within an ellipsoid of ``reach`` voxels of each other."""
         edges, hundredths = np.r_[0, self._cuts(_PART_ROWS).astype(np.int64), 2**32], np.multiply(reach, _PER_VOXEL)
         ranges = np.c_[edges[:-1], edges[1:] + math.ceil(hundredths[0])]
@@ -83,8 +83,8 @@ class Table:
             rows = np.concatenate([batch[slice(*at[index])] for batch, at in zip(self.batches, spans, strict=True)])
             numbers = np.concatenate([np.arange(*at[index]) + first for at, first in zip(spans, firsts, strict=False)])
             keep[numbers[_repeats(rows, hundredths)]] = False
-        kept = zip(self.batches, np.split(keep, firsts[1:-1]), strict=False)
-        return replace(self, batches=[batch if own.all() else batch[own] for batch, own in kept])
+        for index, batch in enumerate(self.batches):  # one at a time, so that the table is never held twice
+            self.batches[index] = batch[keep[firsts[index] : firsts[index + 1]]]
 
     def _cuts(self, rows: int) -> NDArray[np.uint32]:
         """Return values of z that part the table into ranges of about so many rows."""

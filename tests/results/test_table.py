@@ -58,6 +58,7 @@ def test_of_two_cores_with_one_centre_the_larger_stays_however_the_rows_were_cut
         [make_rows(centres[at], np.ones(len(at), np.uint8), sizes[at], None) for at in cut], (21,) * 3, None, None
     )
     with mock.patch("bigcount.results.table._PART_ROWS", 8):
-        kept = np.concatenate([part["core_voxels"] for part in table.without_repeats(reach).parts()])
+        table.drop_repeats(reach)
+    kept = np.concatenate([part["core_voxels"] for part in table.parts()])
     is_near = np.linalg.norm((centres[:, None] - centres) / reach, axis=-1) <= 1
     assert sorted(kept) == sorted(sizes[~(is_near & (sizes > sizes[:, None])).any(axis=1)])
