@@ -75,6 +75,8 @@ class Volume:
 
     def __getitem__(self, index: Any) -> NDArray[Any]:
         parts = np.index_exp[index]
+        if len(parts) > 1 and any(np.ndim(at) for at in parts):  # which dask would refuse, or arrange unlike NumPy
+            raise BigcountError("A Volume takes integers and slices; read a part of it, and index that with arrays.")
         if len(parts) > 3 or not all(type(at) is int or (isinstance(at, slice) and at.step is None) for at in parts):
             return np.asarray(self.to_dask()[index].compute(scheduler="threads"))
         # A box is read as it is. dask would list every chunk of the volume, and read whole ones.

@@ -46,6 +46,8 @@ def open_atlas(given: Any) -> tuple[Volume, bool]:
     """Open a volume of region ids, and tell whether it is flat: one plane that stands for all."""
     if not isinstance(given, str) and not any(hasattr(given, name) for name in ("__fspath__", "shape", "store")):
         raise BigcountError(f"regions is a {type(given).__name__}; give a path, or a NumPy, zarr or dask array.")
+    if isinstance(given, Volume) and given.shape != given.levels[given.level]:
+        raise BigcountError(f"{given.name} was opened with a box; give --regions the labels of the whole image.")
     source = open_source(given)
     if source.path is None and not isinstance(given, str):
         source = replace(source, name="The array of regions")

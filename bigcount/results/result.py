@@ -186,9 +186,9 @@ class Result:
             held = f"{len(others) + 1} volumes" if others else f"{show(volume.shape)} voxels of {volume.dtype.name}"
             raise BigcountError(
                 f"{volume.source} holds {held}, but the count was of {show(summary['shape'])} voxels of "
-                f"{summary['dtype']}; give the counted image with --input."
+                f"{summary['dtype']}; give the counted image, without any box, with --input."
             )
-        return volume
+        return volume.with_spacing(summary["spacing_um"]) if summary["spacing_um"] else volume
 
     def _stored(self, name: str) -> Path:
         """Return one of the result's files, unless a later count has taken its folder."""

@@ -76,7 +76,7 @@ class Table:
         """Drop the smaller of any two cores whose centres lie within an ellipsoid of ``reach`` voxels of each other."""
         edges, hundredths = np.r_[0, self._cuts(_PART_ROWS).astype(np.int64), 2**32], np.multiply(reach, _PER_VOXEL)
         ranges = np.c_[edges[:-1], edges[1:] + math.ceil(hundredths[0])]
-        spans = [np.searchsorted(batch["z"], ranges) for batch in self.batches]
+        spans = [np.asarray(np.searchsorted(batch["z"], ranges)) for batch in self.batches]
         firsts = np.cumsum([0, *map(len, self.batches)])
         keep = np.ones(firsts[-1], bool)
         for index in range(len(ranges) if self.batches else 0):

@@ -108,6 +108,8 @@ def test_indexing_is_numpys(volume):
     boxes = [2, -1, (1, 2, 3), (), s[:], s[1:4, -5:, :99], s[:, 3], s[4:2], s[9:, 0]]
     for index in [*boxes, s[..., 0], s[::2, ::-3], s[None, 1], [3, 0], np.int64(2), np.arange(6) > 3]:
         np.testing.assert_array_equal(volume[index], VOXELS[index], strict=True, err_msg=str(index))
+    with pytest.raises(BigcountError, match="integers and slices"):
+        volume[3, :, [1, 2]]
     for index in (6, (0, -21), (0, 0, 0, 0)):
         with pytest.raises(IndexError):
             volume[index]

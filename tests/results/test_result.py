@@ -166,3 +166,14 @@ def test_what_is_no_count_is_not_loaded(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
     with pytest.raises(BigcountError, match=cause):
         bigcount.load(tmp_path)
+
+
+def test_the_image_of_a_result_has_the_spacing_that_was_counted_with(count, tmp_path):
+    tifffile.imwrite(tmp_path / "in.tif", balls((16, 32, 32), [(8, 16, 16)]))
+    assert count(tmp_path / "in.tif", diameter=20, spacing=2).image.spacing_um == (2, 2, 2)
+
+
+def test_regions_that_were_opened_with_a_box_are_refused(count):
+    image, box = balls((16, 32, 32), [(8, 16, 16)]), [(0, 16), (0, 16), (0, 16)]
+    with pytest.raises(BigcountError, match="opened with a box"):
+        count(image, diameter=10, box=box, regions=bigcount.open_volume(np.ones(image.shape, "u1"), box=box))

@@ -22,6 +22,7 @@ _MOST_VOXELS = 2**25  # of the input in one window, however large the nuclei
 _ONE_NUCLEUS, _SOME_NUCLEI = 0.5, 3  # summed confidence
 _LEAST_WEIGHT = 0.05  # of a detection without any confidence
 _CLEAR_EXCESS = 2  # of bright detections over dark ones, or the reverse
+_FAIRLY_SURE, _FEW_OPPOSITES = 0.2, 0.25  # mean confidence; and a share of the detections
 _SIGMAS = 3  # of an excess that is no chance
 _NOISE_RANGE = 3.5  # the most that the highest bump of noise is over the median one
 _LENIENT, _FEWEST_DIPS = 0.3, 20  # the threshold at which texture is measured, and the dark bumps that it takes
@@ -68,26 +69,36 @@ def sample_nuclei(sampler: Sampler, diameter: Lengths, advance: Callable[[int], 
 def sample_in(sampler: Sampler, windows: list[Box], diameter: Lengths) -> NucleiSample | None:
     """Find the nuclei in some windows, or return None if there are none. Dark nuclei raise ``DarkNucleiError``."""
     (bright,) = sampler.run(windows, [Trial(diameter)])
-    dark = join([]) if are_sure(bright) else sampler.run(windows, [Trial(diameter, is_inverted=True)])[0]
+    is_plain = are_sure(bright) and bright["confidence"].sum() >= _SOME_NUCLEI  # one grain could lie among dark nuclei
+    dark = join([]) if is_plain else sampler.run(windows, [Trial(diameter, is_inverted=True)])[0]
+
+    def spots_of(found: Detections) -> NDArray[np.void]:
+        look = functools.partial(find_spots, diameter, is_inverted=found is not bright)
+        return np.concatenate(look_at(sampler.runner, sampler.volume, windows, look))
 
     def are_nuclei(found: Detections, opposite: Detections, least: float) -> bool:
-        if not (_outweighs(found, opposite, least) or (found is bright and _outshines(found, opposite))):
+        is_brighter = found is bright and _outshines(found, opposite)
+        if not (_outweighs(found, opposite, least) or is_brighter):
             return False
         if lie_among_blanks(found):  # a clipped background has no dark bumps to go by
             if _are_like_noise(found):
                 return False
-        elif are_sure(found):
+        elif are_sure(found) or (found is bright and _is_unopposed(found, opposite)):
             return True
         # Noise can be lopsided, as rare photons are, but it makes no spot that is a nucleus wide.
-        look = functools.partial(find_spots, diameter, is_inverted=found is dark)
-        test = "stands_out" if are_sure(found) or _is_beyond_chance(found, opposite) else "is_clear"
-        return any(spots[test].any() for spots in look_at(sampler.runner, sampler.volume, windows, look))
+        spots = spots_of(found)
+        if are_sure(found) or is_brighter or _is_beyond_chance(found, opposite):
+            return bool(spots["stands_out"].any())
+        # A few doubtful detections may be chance. Smooth noise has spots too, but dips that are as deep.
+        clear = spots["contrast"][spots["is_clear"]]
+        return bool(len(clear) and clear.max() > _CLEAR_EXCESS * spots_of(opposite)["contrast"].max(initial=0))
 
     if are_nuclei(dark, bright, _SOME_NUCLEI):
         raise DarkNucleiError(
             f"The nuclei in {sampler.volume.name} are darker than their surroundings, and bigcount counts bright "
             "ones; check --channel, or invert the image."
         )
+    dark = dark[:0] if are_sure(bright) else dark
     if not are_nuclei(bright, dark, _ONE_NUCLEUS):
         return None
     trial = _first_trial(sampler, windows, diameter, bright, dark)
@@ -154,9 +165,14 @@ def _outweighs(found: Detections, opposite: Detections, least: float) -> bool:
 
 
 def _outshines(found: Detections, opposite: Detections) -> bool:
-    """Tell whether a nucleus is far brighter than any opposite bump is dark, however many of those there are."""
+    """Tell whether a nucleus is far brighter than any of several opposite bumps is dark, however many they are."""
     brighter = found["contrast"] > _CLEAR_EXCESS * opposite["contrast"].max(initial=0)
-    return bool(found["confidence"][brighter].sum() >= _ONE_NUCLEUS)
+    return len(opposite) > _SOME_NUCLEI and bool(found["confidence"][brighter].sum() >= _ONE_NUCLEUS)
+
+
+def _is_unopposed(found: Detections, opposite: Detections) -> bool:
+    """Tell whether detections are fairly sure and have few opposites, as hollow nuclei do, which make no spot."""
+    return bool(found["confidence"].mean() > _FAIRLY_SURE and len(opposite) < _FEW_OPPOSITES * len(found))
 
 
 def _are_like_noise(found: Detections) -> bool:

@@ -102,3 +102,24 @@ def test_a_few_nuclei_are_counted_alone_among_many_bumps_and_dips_of_texture(cou
     assert count(balls(shape, centres, background=500) + 40 * texture / texture.std(), diameter=10).count == len(
         centres
     )
+
+
+def test_one_bright_grain_among_dark_nuclei_is_not_counted(count):
+    shape = (32, 80, 80)
+    image = (
+        3000.0 - balls(shape, scattered(shape)) + balls(shape, [(16, 48, 48)], background=0, brightness=2000, noise=0)
+    )
+    with pytest.raises(BigcountError, match="darker than their surroundings"):
+        count(image)
+
+
+def test_a_few_nuclei_with_only_a_stained_rim_are_counted(count):
+    shape, centres = (40, 96, 96), scattered((40, 96, 96), pitch=32)
+    image = balls(shape, centres, diameter=20) - balls(shape, centres, diameter=17, background=0, noise=0).astype(float)
+    assert count(image, diameter=20).count == len(centres)
+
+
+@pytest.mark.parametrize(("seed", "shape"), [(10, (24, 48, 48)), (18, (32, 80, 80))])
+def test_the_few_bumps_of_very_smooth_noise_are_no_nuclei(count, seed, shape):
+    noise = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=shape), 3)
+    assert count(500 + 40 * noise / noise.std(), diameter=10).count == 0
