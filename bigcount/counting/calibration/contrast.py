@@ -23,6 +23,7 @@ _ONE_NUCLEUS, _SOME_NUCLEI = 0.5, 3  # summed confidence
 _LEAST_WEIGHT = 0.05  # of a detection without any confidence
 _CLEAR_EXCESS = 2  # of bright detections over dark ones, or the reverse
 _FAIRLY_SURE, _FEW_OPPOSITES = 0.2, 0.25  # mean confidence; and a share of the detections
+_RESOLVED = 3  # voxels along y and x
 _SIGMAS = 3  # of an excess that is no chance
 _NOISE_RANGE = 3.5  # the most that the highest bump of noise is over the median one
 _LENIENT, _FEWEST_DIPS = 0.3, 20  # the threshold at which texture is measured, and the dark bumps that it takes
@@ -83,7 +84,7 @@ def sample_in(sampler: Sampler, windows: list[Box], diameter: Lengths) -> Nuclei
         if lie_among_blanks(found):  # a clipped background has no dark bumps to go by
             if _are_like_noise(found):
                 return False
-        elif are_sure(found) or (found is bright and _is_unopposed(found, opposite)):
+        elif _are_resolved(found) and (are_sure(found) or (found is bright and _is_unopposed(found, opposite))):
             return True
         # Noise can be lopsided, as rare photons are, but it makes no spot that is a nucleus wide.
         spots = spots_of(found)
@@ -167,7 +168,12 @@ def _outweighs(found: Detections, opposite: Detections, least: float) -> bool:
 def _outshines(found: Detections, opposite: Detections) -> bool:
     """Tell whether a nucleus is far brighter than any of several opposite bumps is dark, however many they are."""
     brighter = found["contrast"] > _CLEAR_EXCESS * opposite["contrast"].max(initial=0)
-    return len(opposite) > _SOME_NUCLEI and bool(found["confidence"][brighter].sum() >= _ONE_NUCLEUS)
+    return len(opposite) >= _SOME_NUCLEI and bool(found["confidence"][brighter].sum() >= _ONE_NUCLEUS)
+
+
+def _are_resolved(found: Detections) -> bool:
+    """Tell whether detections are wider than single bright voxels look, of which the generator may be sure too."""
+    return bool(np.median(found["extent"][:, 1:]) >= _RESOLVED)
 
 
 def _is_unopposed(found: Detections, opposite: Detections) -> bool:

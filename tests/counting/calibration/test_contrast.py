@@ -123,3 +123,10 @@ def test_a_few_nuclei_with_only_a_stained_rim_are_counted(count):
 def test_the_few_bumps_of_very_smooth_noise_are_no_nuclei(count, seed, shape):
     noise = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=shape), 3)
     assert count(500 + 40 * noise / noise.std(), diameter=10).count == 0
+
+
+@pytest.mark.parametrize("photons", [1, 4])
+def test_single_bright_voxels_of_photon_noise_are_no_nuclei(count, photons):
+    rng = np.random.default_rng(0)
+    noise = 5 + rng.gamma(rng.poisson(photons, (24, 48, 48)), 10)
+    assert count(noise, diameter=(1.5, 3, 3)).count == 0
